@@ -1,0 +1,105 @@
+package host
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"path/filepath"
+	"syscall"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+)
+
+// maxFileBytes bounds what ReadFile holds: config, keys and certificates.
+const maxFileBytes = 1 << 20
+
+// ReadFile returns the contents of a small file.
+func (h Host) ReadFile(path string) ([]byte, error) {
+	f, err := h.FS.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	b, err := io.ReadAll(io.LimitReader(f, maxFileBytes+1))
+	if err == nil && len(b) > maxFileBytes {
+		err = fmt.Errorf("%s is over 1 MiB, the limit for config and key files; check that it is the right file", path)
+	}
+	return b, errors.Join(err, f.Close())
+}
+
+// List returns the names in a directory, in no particular order.
+func (h Host) List(dir string) ([]string, error) { return h.FS.List(dir) }
+
+// Exists reports whether there is a file or a directory at path.
+func (h Host) Exists(path string) (bool, error) {
+	_, err := h.FS.Stat(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// WriteFile creates or replaces a file durably. A crash leaves the old
+// contents or the new.
+func (h Host) WriteFile(path string, data []byte, mode fs.FileMode) error {
+	temp := filepath.Join(filepath.Dir(path), "."+filepath.Base(path)+".tmp")
+	f, err := h.Create(temp, mode)
+	if err != nil {
+		return err
+	}
+	if _, err = f.Write(data); err == nil {
+		err = f.Sync()
+	}
+	if err = errors.Join(err, f.Close()); err != nil {
+		return err
+	}
+	return h.Rename(temp, path)
+}
+
+// Create makes an empty file that has its mode before it has any contents.
+func (h Host) Create(path string, mode fs.FileMode) (vfs.File, error) {
+	f, err := h.FS.Create(path, vfs.WriteCategoryUnspecified)
+	if err != nil {
+		return nil, err
+	}
+	if fd := f.Fd(); fd != vfs.InvalidFd {
+		if err := syscall.Fchmod(int(fd), uint32(mode)); err != nil {
+			return nil, errors.Join(&fs.PathError{Op: "chmod", Path: path, Err: err}, f.Close())
+		}
+	}
+	return f, nil
+}
+
+// Rename moves a file or a directory, and syncs the directory that it is now in.
+func (h Host) Rename(from, to string) error {
+	if err := h.FS.Rename(from, to); err != nil {
+		return err
+	}
+	return h.SyncDir(filepath.Dir(to))
+}
+
+// MkdirAll durably creates a directory and any missing parents.
+func (h Host) MkdirAll(dir string, mode fs.FileMode) error {
+	parent := filepath.Dir(dir)
+	switch exists, err := h.Exists(parent); {
+	case err != nil:
+		return err
+	case !exists && parent != dir:
+		if err := h.MkdirAll(parent, mode); err != nil {
+			return err
+		}
+	}
+	if err := h.FS.MkdirAll(dir, mode); err != nil {
+		return err
+	}
+	return h.SyncDir(parent)
+}
+
+// SyncDir makes the names in a directory durable.
+func (h Host) SyncDir(dir string) error {
+	d, err := h.FS.OpenDir(dir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(d.Sync(), d.Close())
+}

@@ -1,0 +1,125 @@
+package keys
+
+import (
+	"bytes"
+	"crypto/ed25519"
+	"crypto/x509"
+	"encoding/base64"
+	"encoding/pem"
+	"fmt"
+
+	"github.com/fedrelay/fedrelay/internal/host"
+)
+
+const (
+	identityBlock = "PRIVATE KEY"
+	keyringBlock  = "FEDRELAY KEYRING"
+)
+
+// NewIdentity returns the contents of a new identity.key: an Ed25519 key in PKCS #8.
+func NewIdentity(h host.Host) []byte {
+	seed := random(h)
+	der, err := x509.MarshalPKCS8PrivateKey(ed25519.NewKeyFromSeed(seed[:]))
+	if err != nil {
+		panic(err) // Only an unknown type of key fails.
+	}
+	return pem.EncodeToMemory(&pem.Block{Type: identityBlock, Bytes: der})
+}
+
+// NewMaster returns a new master key, and the contents of its file.
+func NewMaster(h host.Host) (Key, []byte) {
+	k := random(h)
+	return k, []byte(base64.StdEncoding.EncodeToString(k[:]) + "\n")
+}
+
+// NewKeyring returns the contents of a new keyring, wrapped by master.
+func NewKeyring(h host.Host, master Key) []byte {
+	secret := random(h)
+	wrapped := keyringSealer(h, master).Seal(nil, secret[:], nil)
+	return pem.EncodeToMemory(&pem.Block{Type: keyringBlock, Bytes: wrapped})
+}
+
+// NewToken returns the contents of a new admin.token.
+func NewToken(h host.Host) []byte {
+	k := random(h)
+	return []byte("fr_" + base64.RawURLEncoding.EncodeToString(k[:]) + "\n")
+}
+
+// LoadIdentity reads an identity key.
+func LoadIdentity(h host.Host, path string) (ed25519.PrivateKey, error) {
+	der, err := readPEM(h, path, identityBlock)
+	if err != nil {
+		return nil, err
+	}
+	key, err := x509.ParsePKCS8PrivateKey(der)
+	identity, ok := key.(ed25519.PrivateKey)
+	if err != nil || !ok {
+		return nil, fmt.Errorf("%s is not an Ed25519 key in PKCS #8; put back the file that init made", path)
+	}
+	return identity, nil
+}
+
+// LoadMaster reads a master key.
+func LoadMaster(h host.Host, path string) (Key, error) {
+	text, err := h.ReadFile(path)
+	if err != nil {
+		return Key{}, fmt.Errorf("read the master key: %w", err)
+	}
+	b, err := base64.StdEncoding.DecodeString(string(bytes.TrimSpace(text)))
+	if err != nil || len(b) != len(Key{}) {
+		return Key{}, fmt.Errorf("%s is not a master key (32 bytes in base64); put back the file that init made", path)
+	}
+	return Key(b), nil
+}
+
+// LoadRing reads the master key, and unwraps the keyring with it.
+func LoadRing(h host.Host, masterPath, keyringPath string) (*Ring, error) {
+	master, err := LoadMaster(h, masterPath)
+	if err != nil {
+		return nil, err
+	}
+	wrapped, err := readPEM(h, keyringPath, keyringBlock)
+	if err != nil {
+		return nil, err
+	}
+	secret, err := keyringSealer(h, master).Open(nil, wrapped, nil)
+	if err != nil || len(secret) != len(Key{}) {
+		return nil, fmt.Errorf("wrong master key: %s does not open %s; use the master key that this relay was made with", masterPath, keyringPath)
+	}
+	return NewRing(Key(secret), h.Rand), nil
+}
+
+// LoadToken reads an API token.
+func LoadToken(h host.Host, path string) (string, error) {
+	const shortest = 16
+	text, err := h.ReadFile(path)
+	if err != nil {
+		return "", fmt.Errorf("read the API token: %w", err)
+	}
+	token := bytes.TrimSpace(text)
+	if len(token) < shortest || bytes.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r > '~' }) {
+		return "", fmt.Errorf("%s must hold one token of at least %d printable ASCII characters, and nothing else", path, shortest)
+	}
+	return string(token), nil
+}
+
+func keyringSealer(h host.Host, master Key) *Sealer {
+	return NewSealer(master.Derive("keyring"), h.Rand)
+}
+
+func random(h host.Host) (k Key) {
+	h.Fill(k[:])
+	return k
+}
+
+func readPEM(h host.Host, path, kind string) ([]byte, error) {
+	text, err := h.ReadFile(path)
+	if err != nil {
+		return nil, fmt.Errorf("read a key: %w", err)
+	}
+	block, _ := pem.Decode(text)
+	if block == nil || block.Type != kind {
+		return nil, fmt.Errorf("%s holds no %s block; put back the file that init made", path, kind)
+	}
+	return block.Bytes, nil
+}

@@ -1,0 +1,69 @@
+package keys
+
+import (
+	"crypto/cipher"
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+
+	"golang.org/x/crypto/chacha20poly1305"
+)
+
+// A sealed value is a format version, a random nonce, and the ciphertext with
+// its tag. The cipher is XChaCha20-Poly1305, whose nonces are wide enough to
+// draw at random for ever; a busy store would reach AES-GCM's limit of 2³²
+// values in days.
+const (
+	sealedV1   = 1
+	sealHeader = 1 + chacha20poly1305.NonceSizeX
+
+	// SealOverhead is how many bytes sealing adds.
+	SealOverhead = sealHeader + chacha20poly1305.Overhead
+)
+
+// ErrBrokenSeal means that a value was damaged, moved, or sealed under another key.
+var ErrBrokenSeal = errors.New("a sealed value does not verify")
+
+// Sealer encrypts and authenticates values. It is safe for concurrent use.
+type Sealer struct {
+	aead cipher.AEAD
+	rand io.Reader
+}
+
+// NewSealer returns the sealer under key, with nonces read from rand.
+func NewSealer(key Key, rand io.Reader) *Sealer {
+	aead, err := chacha20poly1305.NewX(key[:])
+	if err != nil {
+		panic(err) // Only a bad key length fails.
+	}
+	return &Sealer{aead, rand}
+}
+
+// Seal appends the sealed form of plain to dst. It opens only with the same
+// place, such as the key that it is stored under.
+func (s *Sealer) Seal(dst, plain, place []byte) []byte {
+	n := len(dst)
+	dst = slices.Grow(dst, len(plain)+SealOverhead)[:n+sealHeader]
+	dst[n] = sealedV1
+	nonce := dst[n+1:]
+	if _, err := io.ReadFull(s.rand, nonce); err != nil {
+		panic(fmt.Errorf("read a nonce: %w", err))
+	}
+	return s.aead.Seal(dst, nonce, plain, place)
+}
+
+// Open appends the contents of a sealed value to dst.
+func (s *Sealer) Open(dst, sealed, place []byte) ([]byte, error) {
+	if len(sealed) < SealOverhead {
+		return nil, ErrBrokenSeal
+	}
+	if sealed[0] != sealedV1 {
+		return nil, fmt.Errorf("%w: its format version %d is unknown to this release", ErrBrokenSeal, sealed[0])
+	}
+	plain, err := s.aead.Open(dst, sealed[1:sealHeader], sealed[sealHeader:], place)
+	if err != nil {
+		return nil, ErrBrokenSeal
+	}
+	return plain, nil
+}

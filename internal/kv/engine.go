@@ -1,0 +1,198 @@
+// Package kv is the Pebble engine: sealed key-value stores with serial
+// transactions, group commit and a history. The typed stores in the packages
+// below it are built on it, and nothing else talks to Pebble.
+//
+// It keeps one rule for all of them: a transaction returns only when all that
+// it wrote or could have read is synced.
+package kv
+
+import (
+	"errors"
+	"log/slog"
+	"maps"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/cockroachdb/pebble/v2"
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/fedrelay/fedrelay/internal/history"
+	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/incident"
+	"github.com/fedrelay/fedrelay/internal/keys"
+)
+
+const (
+	blockCacheBytes = 32 << 20
+	maxOpenFiles    = 512
+
+	// A store closes after idleTimeout without a transaction, or sooner if it
+	// is the least recently used of more than maxOpenStores.
+	idleTimeout   = time.Minute
+	maxOpenStores = 32
+
+	// upkeepInterval keeps marks and lazy writes well under a second old.
+	upkeepInterval = 500 * time.Millisecond
+)
+
+// Config is what an engine needs.
+type Config struct {
+	Host      host.Host
+	Ring      *keys.Ring
+	Incidents *incident.Log
+	Log       *slog.Logger
+	// Data and Ledger are the directories that stores live in. The marks
+	// are kept in Ledger.
+	Data, Ledger string
+	// MinFree is the free space under which CheckSpace refuses.
+	MinFree int64
+	// Metrics may be nil.
+	Metrics prometheus.Registerer
+}
+
+// Engine owns a relay's stores, and the caches that they share.
+type Engine struct {
+	cfg     Config
+	blocks  *pebble.Cache
+	files   *pebble.FileCache
+	latency *prometheus.HistogramVec
+	space   space
+	marks   *Store
+
+	stop   chan struct{}
+	upkeep sync.WaitGroup
+
+	mu     sync.Mutex
+	stores map[string]*Store   // by subject
+	open   map[*Store]struct{} // those that hold a Pebble database
+	dirty  map[*Store]struct{} // those that changed since they were marked
+}
+
+// NewEngine starts an engine. It opens no store.
+func NewEngine(cfg Config) *Engine {
+	e := &Engine{
+		cfg:    cfg,
+		blocks: pebble.NewCache(blockCacheBytes),
+		files:  pebble.NewFileCache(2, maxOpenFiles),
+		latency: prometheus.NewHistogramVec(prometheus.HistogramOpts{
+			Name:    "fedrelay_commit_seconds",
+			Help:    "Time from the start of a write transaction to the end of its sync.",
+			Buckets: prometheus.ExponentialBuckets(0.00025, 4, 8),
+		}, []string{"store"}),
+		stop:   make(chan struct{}),
+		stores: map[string]*Store{},
+		open:   map[*Store]struct{}{},
+		dirty:  map[*Store]struct{}{},
+	}
+	if cfg.Metrics != nil {
+		cfg.Metrics.MustRegister(e.latency)
+	}
+	e.marks = e.newStore("ledger/marks", filepath.Join(cfg.Ledger, "marks"))
+	e.upkeep.Go(e.keepUp)
+	return e
+}
+
+// Store returns the store in dir, which is known to operators as subject, such
+// as peers/b.example. It is the same value each time. A store that does not
+// exist is created by its first transaction, and a damaged one is returned
+// quarantined: see [Store.Err].
+//
+// The first call holds the store against its mark, so it must not be made by
+// two goroutines at once.
+func (e *Engine) Store(subject, dir string) (*Store, error) {
+	e.mu.Lock()
+	s, ok := e.stores[subject]
+	e.mu.Unlock()
+	if ok {
+		return s, nil
+	}
+	s = e.newStore(subject, dir)
+	if err := e.checkMark(s); err != nil && s.Err() == nil {
+		return nil, errors.Join(err, s.shut())
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.stores[subject] = s
+	return s, nil
+}
+
+func (e *Engine) newStore(subject, dir string) *Store {
+	return &Store{
+		engine:  e,
+		subject: subject,
+		dir:     dir,
+		signer:  history.NewSigner(e.cfg.Ring, subject),
+		epoch:   history.Epoch(e.cfg.Host.Uint64()),
+		turn:    make(chan struct{}, 1),
+	}
+}
+
+// Close syncs, marks and closes every store. No transaction may be under way.
+func (e *Engine) Close() error {
+	close(e.stop)
+	e.upkeep.Wait()
+	e.writeMarks()
+	e.mu.Lock()
+	stores := append(slices.Collect(maps.Values(e.stores)), e.marks)
+	e.mu.Unlock()
+	var err error
+	for _, s := range stores {
+		err = errors.Join(err, s.shut())
+	}
+	e.files.Unref()
+	e.blocks.Unref()
+	return err
+}
+
+func (e *Engine) keepUp() {
+	tick := time.NewTicker(upkeepInterval)
+	defer tick.Stop()
+	for {
+		select {
+		case <-e.stop:
+			return
+		case <-tick.C:
+			e.writeMarks()
+			e.closeIdle()
+		}
+	}
+}
+
+// closeIdle closes the stores that are idle or quarantined, and the least
+// recently used of any that are open beyond the bound. One in use stays open.
+func (e *Engine) closeIdle() {
+	type candidate struct {
+		store *Store
+		used  time.Time
+	}
+	var open []candidate
+	for _, s := range e.members(e.open) {
+		open = append(open, candidate{s, s.lastUsed()})
+	}
+	slices.SortFunc(open, func(a, b candidate) int { return a.used.Compare(b.used) })
+	excess := len(open) - maxOpenStores
+	for _, c := range open {
+		if (excess > 0 || time.Since(c.used) >= idleTimeout || c.store.Err() != nil) && c.store.closeIfUnused() {
+			excess--
+		}
+	}
+}
+
+// include adds s to one of the engine's sets, or takes it out.
+func (e *Engine) include(set map[*Store]struct{}, s *Store, in bool) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if in {
+		set[s] = struct{}{}
+	} else {
+		delete(set, s)
+	}
+}
+
+func (e *Engine) members(set map[*Store]struct{}) []*Store {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return slices.Collect(maps.Keys(set))
+}

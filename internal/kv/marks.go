@@ -1,0 +1,57 @@
+package kv
+
+import "github.com/fedrelay/fedrelay/internal/history"
+
+// A mark is a store's recent position, kept in the ledger's directory. It is
+// the only thing that notices an old data directory being put back, or a log
+// that lost its tail, while no peer is in reach.
+
+func (e *Engine) markKey(s *Store) []byte {
+	sum := e.cfg.Ring.MAC("marks").Sum([]byte(s.subject))
+	return append([]byte{'m'}, sum[:]...)
+}
+
+// checkMark must come before the store's first change, which moves its mark.
+func (e *Engine) checkMark(s *Store) error {
+	var mark history.Position
+	err := e.marks.View(func(tx *Tx) error {
+		b, _ := tx.Get(e.markKey(s))
+		mark, _, _ = history.Cut(b)
+		return nil
+	})
+	switch {
+	case err != nil && e.marks.Err() != nil:
+		return nil // That is an incident already, and no reason to serve nothing.
+	case err != nil || mark.Change == 0:
+		return err
+	}
+	_, err = s.Witness(mark, "the ledger")
+	return err
+}
+
+// writeMarks syncs the stores that have changed, and then marks them. A mark
+// ahead of its store's sync would make a power cut look like a rollback.
+func (e *Engine) writeMarks() {
+	marks := map[*Store]history.Position{}
+	for _, s := range e.members(e.dirty) {
+		e.include(e.dirty, s, false)
+		if s != e.marks {
+			marks[s] = s.flush()
+		}
+	}
+	if len(marks) == 0 || e.marks.Err() != nil {
+		return
+	}
+	err := e.marks.Update(func(tx *Tx) error {
+		for s, p := range marks {
+			tx.Set(e.markKey(s), p.Append(nil))
+		}
+		return nil
+	})
+	if err != nil {
+		e.cfg.Log.Error("marks not written", "error", err)
+		for s := range marks {
+			e.include(e.dirty, s, true)
+		}
+	}
+}

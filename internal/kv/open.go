@@ -1,0 +1,200 @@
+package kv
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"syscall"
+
+	"github.com/cockroachdb/pebble/v2"
+	"github.com/cockroachdb/pebble/v2/bloom"
+
+	"github.com/fedrelay/fedrelay/internal/keys"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+)
+
+// schemaV1 is the version of everything in a store: key layouts and the
+// contents of sealed values.
+const schemaV1 = 1
+
+// openDB opens the database, creating it if need be. The turn must be held.
+func (s *Store) openDB() error {
+	exists, err := s.Exists()
+	switch {
+	case err == nil && !exists && s.sealer != nil:
+		return s.quarantine(errors.New("its directory vanished while the relay ran"))
+	case err == nil && !exists:
+		err = s.create()
+	}
+	if err != nil {
+		return s.unavailable(err)
+	}
+	options := s.options()
+	options.ErrorIfNotExists = true
+	db, err := pebble.Open(s.dir, options)
+	if pebble.IsCorruptionError(err) || errors.Is(err, pebble.ErrDBDoesNotExist) {
+		return s.quarantine(err)
+	} else if err != nil {
+		return s.unavailable(err)
+	}
+	if err := s.load(db); err != nil {
+		return errors.Join(s.quarantine(err), db.Close())
+	}
+	s.mu.Lock()
+	// Pebble has flushed whatever it replayed from the log.
+	s.db, s.applied, s.durable = db, s.head.Position, s.head.Position
+	s.mu.Unlock()
+	s.addUsers(0)
+	s.engine.include(s.engine.open, s, true)
+	s.engine.closeIdle()
+	return nil
+}
+
+func (s *Store) unavailable(err error) error {
+	reason := refusal.Unavailable
+	if errors.Is(err, syscall.ENOSPC) {
+		reason = refusal.DiskFull
+	}
+	return refusal.Errorf(reason, "cannot open the store %s: %v", s.subject, err)
+}
+
+// create builds the store aside and moves it into place. A directory that
+// exists is therefore a whole store, and anything less in one is damage.
+func (s *Store) create() error {
+	h := s.engine.cfg.Host
+	aside := filepath.Join(filepath.Dir(s.dir), ".new", filepath.Base(s.dir))
+	if err := h.FS.RemoveAll(aside); err != nil {
+		return err
+	}
+	if err := h.MkdirAll(filepath.Dir(s.dir), 0o700); err != nil {
+		return err
+	}
+	db, err := pebble.Open(aside, s.options())
+	if err != nil {
+		return err
+	}
+	var key keys.Key
+	h.Fill(key[:])
+	wrapped := s.wrapper().Seal([]byte{schemaV1}, key[:], []byte(s.subject))
+	if err = db.Set(reserved(dataKeyRow), wrapped, pebble.Sync); err == nil {
+		err = db.Flush()
+	}
+	if err = errors.Join(err, db.Close()); err != nil {
+		return err
+	}
+	return h.Rename(aside, s.dir)
+}
+
+func (s *Store) wrapper() *keys.Sealer { return s.engine.cfg.Ring.Sealer("data keys") }
+
+// load unwraps the data key and reads the head.
+func (s *Store) load(db *pebble.DB) error {
+	row, closer, err := db.Get(reserved(dataKeyRow))
+	if err != nil {
+		return fmt.Errorf("read its data key: %w", err)
+	}
+	defer closer.Close()
+	if len(row) == 0 || row[0] != schemaV1 {
+		return errors.New("its schema is unknown to this release; run the release that wrote it")
+	}
+	key, err := s.wrapper().Open(nil, row[1:], []byte(s.subject))
+	if err != nil || len(key) != len(keys.Key{}) {
+		return errors.New("its data key does not open, so it belongs to another keyring or another name")
+	}
+	reopened := s.sealer != nil
+	if !reopened {
+		s.sealer = keys.NewSealer(keys.Key(key), s.engine.cfg.Host.Rand)
+	}
+	tx := &Tx{store: s, reader: db}
+	found := tx.readHead()
+	if tx.err == nil && reopened && found != s.head {
+		return errors.New("it changed on disk while the relay ran")
+	}
+	s.head = found
+	return tx.err
+}
+
+// closeIfUnused closes the database unless a transaction is using it.
+func (s *Store) closeIfUnused() bool {
+	select {
+	case s.turn <- struct{}{}:
+		defer s.end()
+	default:
+		return false
+	}
+	closed, err := s.closeDB()
+	if err != nil {
+		s.fatal(err)
+	}
+	return closed
+}
+
+// shut closes the store for good.
+func (s *Store) shut() error {
+	s.turn <- struct{}{}
+	defer s.end()
+	s.closed = true
+	_, err := s.closeDB()
+	return err
+}
+
+// closeDB needs the turn, which keeps new users away.
+func (s *Store) closeDB() (closed bool, err error) {
+	s.flush()
+	s.mu.Lock()
+	db := s.db
+	if db == nil || s.users > 0 {
+		s.mu.Unlock()
+		return false, nil
+	}
+	s.db = nil
+	s.mu.Unlock()
+	s.engine.include(s.engine.open, s, false)
+	if err := db.Close(); err != nil && s.Err() == nil {
+		return true, fmt.Errorf("close the store %s: %w", s.subject, err)
+	}
+	return true, nil
+}
+
+func (s *Store) options() *pebble.Options {
+	o := &pebble.Options{
+		FS:                 s.engine.cfg.Host.FS,
+		Cache:              s.engine.blocks,
+		FileCache:          s.engine.files,
+		FormatMajorVersion: pebble.FormatValueSeparation,
+		Logger:             pebbleLogger{s},
+		EventListener: &pebble.EventListener{
+			DataCorruption:  func(info pebble.DataCorruptionInfo) { _ = s.quarantine(info.Details) },
+			BackgroundError: s.backgroundError,
+		},
+		MemTableSize:                8 << 20,
+		MemTableStopWritesThreshold: 4,
+		L0StopWritesThreshold:       48,
+	}
+	// Sealed values do not shrink.
+	o.ApplyCompressionSettings(func() pebble.DBCompressionSettings { return pebble.DBCompressionNone })
+	o.Levels[0].FilterPolicy = bloom.FilterPolicy(10)
+	return o
+}
+
+// backgroundError handles a failed flush or compaction, which Pebble would
+// otherwise retry for ever.
+func (s *Store) backgroundError(err error) {
+	switch {
+	case errors.Is(err, pebble.ErrCancelledCompaction):
+	case pebble.IsCorruptionError(err):
+		_ = s.quarantine(err)
+	default:
+		s.fatal(err)
+	}
+}
+
+type pebbleLogger struct{ store *Store }
+
+func (pebbleLogger) Infof(string, ...any) {}
+
+func (l pebbleLogger) Errorf(format string, args ...any) {
+	l.store.engine.cfg.Log.Error("storage error", "store", l.store.subject, "error", fmt.Sprintf(format, args...))
+}
+
+func (l pebbleLogger) Fatalf(format string, args ...any) { l.store.fatal(fmt.Errorf(format, args...)) }

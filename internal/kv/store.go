@@ -1,0 +1,238 @@
+package kv
+
+import (
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/cockroachdb/pebble/v2"
+
+	"github.com/fedrelay/fedrelay/internal/history"
+	"github.com/fedrelay/fedrelay/internal/incident"
+	"github.com/fedrelay/fedrelay/internal/keys"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+)
+
+// Store is one Pebble database. The value lasts as long as its engine; the
+// database behind it is opened on need and closed when idle.
+type Store struct {
+	engine       *Engine
+	subject, dir string
+	signer       history.Signer
+
+	// turn is held by the one transaction that may write, and to open or close
+	// the database. It is a channel because its holder may wait for the disk,
+	// and a simulated clock stands still while anyone waits for a mutex.
+	turn   chan struct{}
+	sealer *keys.Sealer // nil until the first open
+	epoch  history.Epoch
+	head   head
+	closed bool
+
+	mu      sync.Mutex
+	db      *pebble.DB // set with turn held as well
+	users   int        // views and syncs that use db without the turn
+	used    time.Time
+	applied history.Position // visible to readers
+	durable history.Position // synced
+	syncing chan struct{}    // closed when the sync under way ends
+	damage  error
+}
+
+// Subject is the store's name in incidents and metrics.
+func (s *Store) Subject() string { return s.subject }
+
+// Signer signs and verifies this store's positions.
+func (s *Store) Signer() history.Signer { return s.signer }
+
+// Exists reports whether the store has been created.
+func (s *Store) Exists() (bool, error) { return s.engine.cfg.Host.Exists(s.dir) }
+
+// Update runs fn as the only writer, commits what it wrote, and returns when
+// that and everything before it is synced. Concurrent calls share one sync.
+//
+// If fn returns an error, nothing is written. If a read fails, the store is
+// quarantined for the life of the process. So state that the caller keeps in
+// memory beside the store stays true, provided that fn changes it only after
+// it has decided to succeed.
+func (s *Store) Update(fn func(*Tx) error) error {
+	start := time.Now()
+	at, wrote, err := s.apply(fn)
+	s.Sync(at)
+	if wrote {
+		s.engine.latency.WithLabelValues(s.subject).Observe(time.Since(start).Seconds())
+	}
+	return err
+}
+
+// Apply is Update without the wait. Nothing that fn wrote or read may be
+// acknowledged, shipped or shown until Sync of the returned position returns.
+// Left alone, it is synced within a second.
+func (s *Store) Apply(fn func(*Tx) error) (history.Position, error) {
+	at, _, err := s.apply(fn)
+	return at, err
+}
+
+func (s *Store) apply(fn func(*Tx) error) (at history.Position, wrote bool, err error) {
+	if err := s.begin(); err != nil {
+		return at, false, err
+	}
+	defer s.end()
+	batch := s.db.NewIndexedBatch()
+	defer batch.Close()
+	tx := &Tx{store: s, reader: batch, batch: batch, head: s.head}
+	if err := tx.run(fn); err != nil || (batch.Empty() && tx.head == s.head) {
+		return s.head.Position, false, err
+	}
+	tx.writeHead(s.head)
+	if err := batch.Commit(pebble.NoSync); err != nil {
+		s.fatal(err)
+	}
+	s.head = tx.head
+	s.engine.space.written.Add(int64(batch.Len()))
+
+	s.mu.Lock()
+	s.applied = s.head.Position
+	s.mu.Unlock()
+	s.engine.include(s.engine.dirty, s, true)
+	return s.head.Position, true, nil
+}
+
+// View runs fn on a snapshot, beside any writer. It first waits until the
+// snapshot is synced, so fn may show what it reads.
+func (s *Store) View(fn func(*Tx) error) error {
+	if err := s.begin(); err != nil {
+		return err
+	}
+	snapshot := s.db.NewSnapshot()
+	tx := &Tx{store: s, reader: snapshot, head: s.head}
+	s.addUsers(1)
+	s.end()
+	defer s.addUsers(-1)
+	defer snapshot.Close()
+
+	s.Sync(tx.head.Position)
+	return tx.run(fn)
+}
+
+// Exclusive runs fn between write transactions, without opening the store. It
+// is for the state that a caller keeps in memory beside it.
+func (s *Store) Exclusive(fn func()) {
+	s.turn <- struct{}{}
+	defer s.end()
+	fn()
+}
+
+// Sync returns once the store is durable through p, a position that it has
+// reached. One caller syncs the log for all who wait.
+func (s *Store) Sync(p history.Position) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for s.durable.Change < p.Change {
+		if done := s.syncing; done != nil {
+			s.mu.Unlock()
+			<-done
+			s.mu.Lock()
+			continue
+		}
+		// The database is open, since it never closes with changes unsynced.
+		db, through, done := s.db, s.applied, make(chan struct{})
+		s.syncing = done
+		s.users++
+		s.mu.Unlock()
+		s.syncLog(db)
+		s.mu.Lock()
+		s.users--
+		s.durable, s.syncing = through, nil
+		close(done)
+	}
+}
+
+// syncLog makes every earlier commit durable: the log is written in order, and
+// Pebble syncs a log file before it starts the next.
+func (s *Store) syncLog(db *pebble.DB) {
+	if err := db.LogData(nil, pebble.Sync); err != nil {
+		s.fatal(err)
+	}
+}
+
+// Durable returns the latest position that is synced.
+func (s *Store) Durable() history.Position {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.durable
+}
+
+// flush syncs all that has been applied, and returns its position.
+func (s *Store) flush() history.Position {
+	s.mu.Lock()
+	p := s.applied
+	s.mu.Unlock()
+	s.Sync(p)
+	return p
+}
+
+// Err returns a QUARANTINED refusal once the store has been found damaged.
+func (s *Store) Err() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.damage == nil {
+		return nil
+	}
+	return refusal.Errorf(refusal.Quarantined, "the store %s is damaged and out of service: %v", s.subject, s.damage)
+}
+
+// quarantine takes the store out of service, and returns its refusal. Pebble
+// may call it from any goroutine, so it waits for nothing.
+func (s *Store) quarantine(cause error) error {
+	s.mu.Lock()
+	first := s.damage == nil
+	if first {
+		s.damage = cause
+	}
+	s.mu.Unlock()
+	if first {
+		s.engine.cfg.Incidents.Set(incident.ID{Kind: incident.Corruption, Subject: s.subject}, fmt.Sprintf(
+			"the store is quarantined: %v; stop the relay, then restore a backup or move %s aside", cause, s.dir))
+	}
+	return s.Err()
+}
+
+func (s *Store) fatal(err error) {
+	s.engine.cfg.Host.Fatal(fmt.Errorf("store %s: %w", s.subject, err))
+	panic("Host.Fatal returned")
+}
+
+// begin takes the turn, with the database open.
+func (s *Store) begin() error {
+	s.turn <- struct{}{}
+	err := s.Err()
+	switch {
+	case err != nil:
+	case s.closed:
+		err = refusal.Errorf(refusal.Unavailable, "the relay is shutting down")
+	case s.db == nil:
+		err = s.openDB()
+	}
+	if err != nil {
+		s.end()
+		return err
+	}
+	s.addUsers(0)
+	return nil
+}
+
+func (s *Store) end() { <-s.turn }
+
+func (s *Store) addUsers(n int) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.users += n
+	s.used = time.Now()
+}
+
+func (s *Store) lastUsed() time.Time {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.used
+}
