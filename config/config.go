@@ -1,0 +1,132 @@
+// Package config reads the files that describe a relay: relay.toml, peers/
+// and collections/. It is strict: an unknown key or a bad value is an error
+// that names the file, the line and the key.
+package config
+
+import (
+	"crypto/ed25519"
+	"time"
+)
+
+const (
+	mib = 1 << 20
+	gib = 1 << 30
+	day = 24 * time.Hour
+)
+
+// Relay is the configuration of one relay.
+type Relay struct {
+	// Dir is the relay's directory.
+	Dir    string
+	Domain string
+	// Listen is the UDP address for links, and API the TCP address for applications.
+	Listen, API string
+	// Advertise is where peers are told to dial. It is empty for a relay that only dials.
+	Advertise []string
+	// APITLS names the API's PEM files, or is empty.
+	APITLS struct{ Cert, Key string }
+	// APIPlaintext allows an API without TLS off loopback.
+	APIPlaintext bool
+	// Paths are resolved against Dir.
+	Paths struct{ Data, Ledger, IdentityKey, MasterKey, Keyring, AdminToken string }
+	// Storage.MinFree is the free space below which new data is refused.
+	Storage struct{ MinFree int64 }
+
+	// Peers is keyed by domain, in the form that ParseDomain returns.
+	Peers map[string]Peer
+	// Collections is keyed by name.
+	Collections map[string]Collection
+}
+
+// Peer is the configuration of the link to one domain, and of its queues.
+type Peer struct {
+	Domain string
+	// Addresses are tried in turn. Without any, the peer has to dial.
+	Addresses []string
+	// Keys are the identity keys that prove a connection to be this peer's.
+	Keys    []ed25519.PublicKey
+	Queue   Queue
+	Batch   Batch
+	Retry   Retry
+	Breaker Breaker
+	Inbound Inbound
+}
+
+// Queue bounds a peer's outbox, remembered ids and dead letters.
+type Queue struct {
+	MaxMessages, MaxBytes int64
+	TTL, DedupWindow      time.Duration
+	DedupMaxIDs           int64
+	DeadLetterTTL         time.Duration
+	DeadLetterMaxBytes    int64
+}
+
+// Batch bounds what is on its way to a peer.
+type Batch struct {
+	MaxMessages int
+	MaxBytes    int64
+	// InFlight is how many batches may await their acknowledgement.
+	InFlight int
+}
+
+// Retry paces the attempts to reach a peer.
+type Retry struct {
+	// The wait after a failure grows from Initial to Max.
+	Initial, Max time.Duration
+	// Timeout is how long a dial or a batch may make no progress.
+	Timeout time.Duration
+}
+
+// Breaker says when a link trips.
+type Breaker struct {
+	// Failures counts failures in a row.
+	Failures int
+}
+
+// Inbound bounds what a peer may send.
+type Inbound struct {
+	Mailboxes                           []Pattern
+	MaxMessageBytes, MailboxMaxMessages int64
+	// MaxBytes is over all of the peer's mailboxes.
+	MaxBytes int64
+	MaxTTL   time.Duration
+}
+
+// Collection is the configuration of this domain's replica of a collection.
+type Collection struct {
+	Name, Policy string
+	// Merge names the merge function of the domain-merge policy.
+	Merge string
+	// Writers and Readers together are the members. No domain is in both.
+	Writers, Readers     []string
+	Owned, AllowRecreate bool
+	MaxBytes             int64
+	// DedupWindow is how long operation ids are remembered.
+	DedupWindow     time.Duration
+	RecoveryTimeout time.Duration
+}
+
+// DefaultPeer returns what holds where neither a peer's file nor relay.toml
+// says otherwise.
+func DefaultPeer() Peer {
+	return Peer{
+		Queue: Queue{
+			MaxMessages: 10_000_000, MaxBytes: 4 * gib, TTL: 7 * day,
+			DedupWindow: day, DedupMaxIDs: 10_000_000,
+			DeadLetterTTL: 14 * day, DeadLetterMaxBytes: 4 * gib,
+		},
+		Batch:   Batch{MaxMessages: 1000, MaxBytes: mib, InFlight: 16},
+		Retry:   Retry{Initial: 500 * time.Millisecond, Max: 2 * time.Minute, Timeout: 15 * time.Second},
+		Breaker: Breaker{Failures: 5},
+		Inbound: Inbound{
+			Mailboxes: []Pattern{"*"}, MaxMessageBytes: mib,
+			MailboxMaxMessages: 1_000_000, MaxBytes: 4 * gib, MaxTTL: 30 * day,
+		},
+	}
+}
+
+// DefaultCollection returns what holds where a collection's file is silent.
+// There is no default policy.
+func DefaultCollection() Collection {
+	return Collection{MaxBytes: 4 * gib, DedupWindow: day, RecoveryTimeout: 15 * time.Minute}
+}
