@@ -1,0 +1,169 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"net"
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/xhit/go-str2duration/v2"
+
+	"github.com/fedrelay/fedrelay/internal/tomlfile"
+)
+
+const (
+	// maxDuration and maxAmount leave room to add to them without overflow.
+	maxDuration = 100 * 365 * day
+	maxAmount   = 1 << 60
+
+	linkPort = "7443"
+	apiPort  = "7400"
+)
+
+func verbatim(s string) (string, error) { return s, nil }
+
+func text[T any](to *T, parse func(string) (T, error)) tomlfile.Field {
+	return func(value any) (err error) {
+		s, ok := value.(string)
+		if !ok {
+			return errors.New("must be one text, in quotes")
+		}
+		*to, err = parse(s)
+		return err
+	}
+}
+
+// list takes a lone text as a list of one.
+func list[T any](to *[]T, parse func(string) (T, error)) tomlfile.Field {
+	return func(value any) error {
+		items, ok := value.([]any)
+		if !ok {
+			items = []any{value}
+		}
+		*to = nil
+		for _, item := range items {
+			s, ok := item.(string)
+			if !ok {
+				return errors.New(`must be a list of texts, such as ["a", "b"]`)
+			}
+			parsed, err := parse(s)
+			if err != nil {
+				return err
+			}
+			*to = append(*to, parsed)
+		}
+		return nil
+	}
+}
+
+func flag(to *bool) tomlfile.Field {
+	return func(value any) error {
+		b, ok := value.(bool)
+		if !ok {
+			return errors.New("must be true or false, without quotes")
+		}
+		*to = b
+		return nil
+	}
+}
+
+func count[T int | int64](to *T, most T) tomlfile.Field {
+	return func(value any) error {
+		n, ok := value.(int64)
+		switch {
+		case !ok:
+			return errors.New("must be a whole number, without quotes")
+		case n < 1:
+			return fmt.Errorf("%d is too small; use at least 1", n)
+		case n > int64(most):
+			return fmt.Errorf("%d is too large; use at most %d", n, most)
+		}
+		*to = T(n)
+		return nil
+	}
+}
+
+func size(to *int64, least, most int64) tomlfile.Field {
+	return func(value any) error {
+		n, ok := value.(int64)
+		// humanize drops commas, and would read 1,5 GB as fifteen.
+		if s, isText := value.(string); isText && !strings.Contains(s, ",") {
+			parsed, err := humanize.ParseBytes(strings.TrimSpace(s))
+			n, ok = int64(min(parsed, math.MaxInt64)), err == nil
+		}
+		switch {
+		case !ok:
+			return fmt.Errorf(`%#v is not a size; write one such as "512KiB", "1.5 GB" or 4096`, value)
+		case n < least:
+			return fmt.Errorf("%#v is too small; use at least %d", value, least)
+		case n > most:
+			return fmt.Errorf("%#v is too large; use at most %s", value, humanize.IBytes(uint64(most)))
+		}
+		*to = n
+		return nil
+	}
+}
+
+func duration(to *time.Duration) tomlfile.Field {
+	return func(value any) error {
+		s, _ := value.(string)
+		d, err := str2duration.ParseDuration(strings.TrimSpace(s))
+		if err != nil || d < time.Millisecond || d > maxDuration {
+			return fmt.Errorf(`%#v is not a duration from 1 ms to 100 years; write one such as "500ms", "90s", "1h30m" or "7d"`, value)
+		}
+		*to = d
+		return nil
+	}
+}
+
+// bindAddress parses an address to listen on. It may leave out the host, for
+// all interfaces, and port 0 lets the system choose.
+func bindAddress(defaultPort string) func(string) (string, error) {
+	return func(s string) (string, error) {
+		host, port, err := net.SplitHostPort(s)
+		if err != nil {
+			host, port = s, defaultPort
+			if strings.HasPrefix(s, "[") && strings.HasSuffix(s, "]") {
+				host = s[1 : len(s)-1]
+			}
+		}
+		number, err := strconv.ParseUint(port, 10, 16)
+		if err != nil || host == "" && !strings.HasPrefix(s, ":") || !validHost(host) {
+			return "", fmt.Errorf("%q is not an address; write HOST:PORT, such as relay.b.example:%[2]s or [2001:db8::1]:%[2]s", s, defaultPort)
+		}
+		if strings.ContainsFunc(host, func(r rune) bool { return r > '~' }) {
+			host, _ = ParseDomain(host) // The resolver takes only ASCII.
+		}
+		return net.JoinHostPort(host, strconv.FormatUint(number, 10)), nil
+	}
+}
+
+func validHost(host string) bool {
+	if _, err := netip.ParseAddr(host); err == nil || host == "" {
+		return true
+	}
+	// The names of containers have underscores, and resolve all the same.
+	_, err := ParseDomain(strings.ReplaceAll(host, "_", "x"))
+	// Digits alone are a port without its colon, or a mistyped IP address.
+	return err == nil && strings.Trim(host, "0123456789.") != ""
+}
+
+func dialAddress(s string) (string, error) {
+	address, err := bindAddress(linkPort)(s)
+	if err != nil {
+		return "", err
+	}
+	if host, port, _ := net.SplitHostPort(address); !namesHost(host) || port == "0" {
+		return "", fmt.Errorf("%q cannot be dialled; name a host and a port, such as relay.b.example:%s", s, linkPort)
+	}
+	return address, nil
+}
+
+func namesHost(host string) bool {
+	return host != "" && !net.ParseIP(host).IsUnspecified()
+}
