@@ -1,0 +1,158 @@
+package server
+
+import (
+	"crypto/sha256"
+	"crypto/subtle"
+	"crypto/tls"
+	"fmt"
+	"io"
+	"log/slog"
+	"math"
+	"mime"
+	"net"
+	"net/http"
+	"strings"
+	"time"
+
+	"connectrpc.com/connect/v2"
+	"connectrpc.com/connect/v2/connecthttp"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	"golang.org/x/net/netutil"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+)
+
+// What a client that stalls can hold, and for how long.
+const (
+	maxConnections = 4096 // further ones wait in the kernel's backlog
+	maxHeaderBytes = 32 << 10
+	headerTimeout  = 10 * time.Second
+	requestTimeout = time.Minute
+	idleTimeout    = 2 * time.Minute
+	// callTimeout spans reading the request, a long poll and writing the answer.
+	callTimeout = 5 * time.Minute
+)
+
+// Listen opens the API's port, with TLS if cfg has a certificate.
+func Listen(h host.Host, cfg *config.Relay) (net.Listener, error) {
+	secure, err := loadTLS(h, cfg)
+	if err != nil {
+		return nil, fmt.Errorf("load the cert and key under [api_tls] in relay.toml: %w", err)
+	}
+	l, err := h.Listen(cfg.API)
+	if err != nil {
+		return nil, fmt.Errorf("open the API's port: %w; stop what uses it, or change api in relay.toml", err)
+	}
+	l = netutil.LimitListener(l, maxConnections)
+	if secure != nil {
+		l = tls.NewListener(l, secure)
+	}
+	return l, nil
+}
+
+// loadTLS returns nil for an API without TLS.
+func loadTLS(h host.Host, cfg *config.Relay) (*tls.Config, error) {
+	if cfg.APITLS.Cert == "" {
+		return nil, nil
+	}
+	cert, err := h.ReadFile(cfg.APITLS.Cert)
+	if err != nil {
+		return nil, err
+	}
+	key, err := h.ReadFile(cfg.APITLS.Key)
+	if err != nil {
+		return nil, err
+	}
+	pair, err := tls.X509KeyPair(cert, key)
+	if err != nil {
+		return nil, err
+	}
+	return &tls.Config{Certificates: []tls.Certificate{pair}, NextProtos: []string{"h2", "http/1.1"}}, nil
+}
+
+func (s *Server) newHTTPServer() *http.Server {
+	calls := http.NewServeMux()
+	connecthttp.Mount(calls, s.rpc,
+		connecthttp.WithCodecs(newBinaryCodec(), newJSONCodec()),
+		connecthttp.WithReadMaxBytes(maxRequestBytes),
+		// Most clients offer gzip unasked, and it would cost more than the rest of a Fetch.
+		connecthttp.WithCompressMinBytes(math.MaxInt),
+	)
+	calls.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) { s.refuse(w, r, errNoSuchCall) })
+
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") })
+	mux.HandleFunc("GET /readyz", s.ready)
+	mux.Handle("GET /metrics", s.authenticate(promhttp.HandlerFor(s.cfg.Registry, promhttp.HandlerOpts{})))
+	mux.Handle("/", s.authenticate(s.requireCall(calls)))
+
+	var protocols http.Protocols
+	protocols.SetHTTP1(true)
+	protocols.SetHTTP2(true)
+	protocols.SetUnencryptedHTTP2(true)
+	return &http.Server{
+		Handler:           mux,
+		Protocols:         &protocols,
+		MaxHeaderBytes:    maxHeaderBytes,
+		ReadHeaderTimeout: headerTimeout,
+		ReadTimeout:       requestTimeout,
+		WriteTimeout:      callTimeout,
+		IdleTimeout:       idleTimeout,
+		HTTP2:             &http.HTTP2Config{WriteByteTimeout: requestTimeout},
+		// Anyone who can reach the port can cause these lines, at any rate.
+		ErrorLog: slog.NewLogLogger(s.cfg.Log.Handler(), slog.LevelDebug),
+	}
+}
+
+func (s *Server) ready(w http.ResponseWriter, _ *http.Request) {
+	if s.stopping.Err() != nil {
+		http.Error(w, "stopping", http.StatusServiceUnavailable)
+		return
+	}
+	_, _ = io.WriteString(w, "ready\n")
+}
+
+// authenticate answers a stranger without reading the request's body.
+func (s *Server) authenticate(next http.Handler) http.Handler {
+	want := sha256.Sum256([]byte(s.cfg.Token)) // Comparing hashes hides the length too.
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+		got := sha256.Sum256([]byte(strings.TrimSpace(token)))
+		if strings.EqualFold(scheme, "Bearer") && subtle.ConstantTimeCompare(got[:], want[:]) == 1 {
+			next.ServeHTTP(w, r)
+			return
+		}
+		w.Header().Set("WWW-Authenticate", "Bearer")
+		if r.ProtoMajor == 1 {
+			w.Header().Set("Connection", "close") // Or net/http reads the body before it answers.
+		}
+		s.refuse(w, r, refusal.Errorf(refusal.Unauthenticated,
+			`the token is missing or wrong; send "Authorization: Bearer TOKEN", with the one in the relay's keys/admin.token`))
+	})
+}
+
+// requireCall explains what Connect would refuse with a bare status, such as
+// curl's default content type.
+func (s *Server) requireCall(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		kind, _, _ := mime.ParseMediaType(r.Header.Get("Content-Type"))
+		known := kind == "application/json" || kind == "application/proto" ||
+			strings.HasPrefix(kind, "application/grpc") || strings.HasPrefix(kind, "application/connect+")
+		switch encoding := r.Header.Get("Content-Encoding"); {
+		case r.Method != http.MethodPost || !known:
+			s.refuse(w, r, refusal.Errorf(refusal.Invalid,
+				`a call is a POST with "Content-Type: application/json" or application/proto, or is gRPC`))
+		case encoding != "" && encoding != connect.CompressionNameIdentity && encoding != connect.CompressionNameGzip:
+			s.refuse(w, r, refusal.Errorf(refusal.Invalid, "unknown Content-Encoding; use gzip, or none"))
+		default:
+			next.ServeHTTP(w, r)
+		}
+	})
+}
+
+// refuse fails a request that has not reached a service, in the protocol that it came in.
+func (s *Server) refuse(w http.ResponseWriter, r *http.Request, err error) {
+	_ = connecthttp.NewErrorWriter().Write(w, r, s.fail(connect.Spec{}, err)) // It fails if the client has gone.
+}

@@ -1,0 +1,141 @@
+// Package server puts a relay's services on the network, and within reach of
+// the process that embeds it. It authenticates, bounds requests and gives
+// every failure a reason; the services do the rest.
+package server
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+
+	"connectrpc.com/connect/v2"
+	"connectrpc.com/connect/v2/connectinprocess"
+	grpcreflect "connectrpc.com/grpcreflect/v2"
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
+)
+
+// closeGrace is how long Close lets answers drain to slow clients.
+const closeGrace = 2 * time.Second
+
+// Config is what a Server serves. Every field is required.
+type Config struct {
+	Messages apiv1connect.MessageServiceHandler
+	Records  apiv1connect.RecordServiceHandler
+	Admin    apiv1connect.AdminServiceHandler
+
+	// Token is what a call over the network must present.
+	Token string
+	// Registry is what /metrics shows. New adds the metrics that follow from
+	// Admin's Status, and those of the API and the process.
+	Registry *prometheus.Registry
+	Log      *slog.Logger
+	// Now is the clock by which Status states its times.
+	Now func() time.Time
+}
+
+// Server is a relay's API.
+type Server struct {
+	cfg   Config
+	rpc   *connect.Server
+	http  *http.Server
+	calls *prometheus.CounterVec
+
+	mu       sync.Mutex // orders running.Add before Close's Wait
+	stopping context.Context
+	stop     context.CancelFunc
+	running  sync.WaitGroup
+}
+
+// New returns a server that takes calls through Transport at once, and from
+// the network after Serve.
+func New(cfg Config) *Server {
+	s := &Server{cfg: cfg}
+	s.stopping, s.stop = context.WithCancel(context.Background())
+	s.registerMetrics()
+
+	s.rpc = connect.NewServer(s.intercept)
+	apiv1connect.RegisterMessageServiceHandler(s.rpc, cfg.Messages)
+	apiv1connect.RegisterRecordServiceHandler(s.rpc, cfg.Records)
+	apiv1connect.RegisterAdminServiceHandler(s.rpc, cfg.Admin)
+	grpcreflect.Register(s.rpc)
+	s.rpc.SetUnknownHandler(func(context.Context, connect.Spec, connect.ServerStream) error { return errNoSuchCall })
+
+	s.http = s.newHTTPServer()
+	return s
+}
+
+// Serve takes connections from l until Close, which closes l. It returns at once.
+func (s *Server) Serve(l net.Listener) {
+	s.running.Go(func() {
+		if err := s.http.Serve(l); !errors.Is(err, http.ErrServerClosed) {
+			s.cfg.Log.Error("API stopped taking connections", "error", err)
+		}
+	})
+}
+
+// Transport reaches the services from inside the process, with the same limits
+// and errors as over the network. It needs no token.
+func (s *Server) Transport() connect.Transport {
+	return connectinprocess.New(s.rpc, connectinprocess.WithCopyFunc(transcode))
+}
+
+// Close ends the calls in progress, long polls included, with UNAVAILABLE.
+// Once it returns no call is running and none will start, so the stores behind
+// the services may close.
+func (s *Server) Close() error {
+	s.mu.Lock()
+	s.stop()
+	s.mu.Unlock()
+
+	ctx, cancel := context.WithTimeout(context.Background(), closeGrace)
+	defer cancel()
+	err := s.http.Shutdown(ctx)
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = s.http.Close()
+	}
+	s.running.Wait()
+	return err
+}
+
+// run calls a service under a context that Close cancels, and makes Close wait for it.
+func (s *Server) run(ctx context.Context, call func(context.Context) error) error {
+	s.mu.Lock()
+	if s.stopping.Err() != nil {
+		s.mu.Unlock()
+		return errStopping()
+	}
+	s.running.Add(1)
+	s.mu.Unlock()
+	defer s.running.Done()
+
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(s.stopping, cancel)()
+	err := call(ctx)
+	if s.stopping.Err() != nil && errors.Is(err, context.Canceled) {
+		return errStopping()
+	}
+	return err
+}
+
+func errStopping() error {
+	return refusal.Errorf(refusal.Unavailable, "the relay is stopping; repeat the call once it is back")
+}
+
+func (s *Server) intercept(next connect.ServerFunc) connect.ServerFunc {
+	return func(ctx context.Context, spec connect.Spec, stream connect.ServerStream) error {
+		err := s.run(ctx, func(ctx context.Context) error { return next(ctx, spec, requestStream{stream}) })
+		if err != nil {
+			return s.fail(spec, err)
+		}
+		s.count(spec, "OK")
+		return nil
+	}
+}

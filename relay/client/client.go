@@ -1,0 +1,112 @@
+// Package client calls a relay's API from Go.
+package client
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"time"
+
+	"connectrpc.com/connect/v2"
+	"connectrpc.com/connect/v2/connecthttp"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/fedrelay/fedrelay/relay/apiv1"
+	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
+)
+
+// maxResponseBytes is well above a page of 3 MiB that ends in the largest payload.
+const maxResponseBytes = 64 << 20
+
+// Client has the calls of all three services, such as Send, Fetch, Write, Get
+// and Status. It is safe for concurrent use, and never repeats a call by itself.
+type Client struct {
+	apiv1connect.MessageServiceClient
+	apiv1connect.RecordServiceClient
+	apiv1connect.AdminServiceClient
+
+	connections *http.Transport // nil unless dialled
+}
+
+// Option changes how Dial connects.
+type Option func(*options)
+
+type options struct{ tls *tls.Config }
+
+// WithTLS sets how an https relay is verified. The default is by the system's roots.
+func WithTLS(config *tls.Config) Option { return func(o *options) { o.tls = config } }
+
+// Dial returns a client of the relay at a URL such as http://127.0.0.1:7400.
+// It connects at the first call, and again whenever it has to.
+func Dial(address, token string, opts ...Option) (*Client, error) {
+	u, err := url.Parse(address)
+	if err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
+		return nil, fmt.Errorf("%q is not the URL of a relay; write one such as http://127.0.0.1:7400", address)
+	}
+	var o options
+	for _, opt := range opts {
+		opt(&o)
+	}
+	connections := &http.Transport{
+		TLSClientConfig:     o.tls,
+		MaxIdleConnsPerHost: 64,
+		IdleConnTimeout:     time.Minute, // The relay hangs up after two.
+	}
+	transport := connecthttp.NewTransport(&http.Client{Transport: connections}, address,
+		connecthttp.WithReadMaxBytes(maxResponseBytes))
+	c := New(bearer{transport, "Bearer " + token})
+	c.connections = connections
+	return c, nil
+}
+
+// New returns a client that calls through transport, which presents any token itself.
+func New(transport connect.Transport) *Client {
+	rpc := connect.NewClient(transport)
+	return &Client{
+		MessageServiceClient: apiv1connect.NewMessageServiceClient(rpc),
+		RecordServiceClient:  apiv1connect.NewRecordServiceClient(rpc),
+		AdminServiceClient:   apiv1connect.NewAdminServiceClient(rpc),
+	}
+}
+
+// Close hangs up the connections that no call is using.
+func (c *Client) Close() {
+	if c.connections != nil {
+		c.connections.CloseIdleConnections()
+	}
+}
+
+type bearer struct {
+	connect.Transport
+	authorization string
+}
+
+func (b bearer) NewClientStream(ctx context.Context, spec connect.Spec) (connect.ClientStream, error) {
+	if info, ok := connect.CallInfoForClientContext(ctx); ok {
+		info.RequestHeader().Set("Authorization", b.authorization)
+	}
+	return b.Transport.NewClientStream(ctx, spec)
+}
+
+// Detail returns what the relay said about a failed call. It is nil if no
+// answer came, in which case the call may or may not have taken effect.
+func Detail(err error) *apiv1.ErrorDetail {
+	failure, ok := errors.AsType[*connect.Error](err)
+	if !ok {
+		return nil
+	}
+	for _, d := range failure.Details() {
+		detail := &apiv1.ErrorDetail{}
+		if d.Type == string(proto.MessageName(detail)) && proto.Unmarshal(d.Value, detail) == nil {
+			return detail
+		}
+	}
+	return nil
+}
+
+// Reason returns why the relay refused a call, such as QUEUE_FULL or DELETED.
+// It is empty if no answer came.
+func Reason(err error) string { return Detail(err).GetReason() }
