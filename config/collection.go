@@ -5,16 +5,21 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/fedrelay/fedrelay/conflict"
 	"github.com/fedrelay/fedrelay/internal/tomlfile"
 )
 
 const (
-	appendOnly  = "append-only"
-	domainMerge = "domain-merge"
+	appendOnly  = string(conflict.AppendOnly)
+	domainMerge = string(conflict.DomainMerge)
 )
 
 func policies() []string {
-	return []string{"tombstone-wins", "monotonic-version", "last-writer-wins", appendOnly, domainMerge}
+	var names []string
+	for _, p := range conflict.Policies() {
+		names = append(names, string(p))
+	}
+	return names
 }
 
 func (r *Relay) addCollection(name string, f *tomlfile.File) error {

@@ -28,10 +28,9 @@ func Load(files Files, dir string) (*Relay, error) {
 		return nil, err
 	}
 	r.Peers, r.Collections = map[string]Peer{}, map[string]Collection{}
+	peers := peerLoader{relay: r, defaults: defaults, keyOwners: map[string]string{}}
 	err = errors.Join(
-		eachFile(files, filepath.Join(dir, "peers"), func(name string, f *tomlfile.File) error {
-			return r.addPeer(name, f, defaults)
-		}),
+		eachFile(files, filepath.Join(dir, "peers"), peers.add),
 		eachFile(files, filepath.Join(dir, "collections"), r.addCollection),
 	)
 	if err != nil {

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"golang.org/x/net/idna"
 )
@@ -29,7 +30,7 @@ func ParseDomain(s string) (string, error) {
 	switch {
 	case len(ascii) > maxDomain:
 		return "", fmt.Errorf("%.40q… is too long for a domain; the limit is %d characters", s, maxDomain)
-	case err != nil || slices.ContainsFunc(strings.Split(ascii, "."), badLabel):
+	case err != nil || !utf8.ValidString(s) || slices.ContainsFunc(strings.Split(ascii, "."), badLabel):
 		return "", fmt.Errorf("%q is not a domain name; write one such as b.example", s)
 	}
 	return ascii, nil

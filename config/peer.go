@@ -31,7 +31,15 @@ func ParseCard(name string, text []byte) (Card, error) {
 	return Card{p.Domain, p.Addresses, p.Keys}, p.checkCard(f)
 }
 
-func (r *Relay) addPeer(name string, f *tomlfile.File, p Peer) error {
+// peerLoader adds the files in peers/ to a relay.
+type peerLoader struct {
+	relay     *Relay
+	defaults  Peer
+	keyOwners map[string]string // domain by key
+}
+
+func (l peerLoader) add(name string, f *tomlfile.File) error {
+	r, p := l.relay, l.defaults
 	fields := p.cardFields()
 	maps.Copy(fields, p.tuningFields(""))
 	if f.Has("ca") {
@@ -51,6 +59,13 @@ func (r *Relay) addPeer(name string, f *tomlfile.File, p Peer) error {
 	}
 	if _, twice := r.Peers[p.Domain]; twice {
 		return f.Errorf("domain", "%s has another file, with its name spelled differently; keep one", p.Domain)
+	}
+	// A key is all that tells who is at the other end of a link.
+	for _, key := range p.Keys {
+		if owner, taken := l.keyOwners[string(key)]; taken && owner != p.Domain {
+			return f.Errorf("keys", "%s is also the key of %s; each domain needs a key of its own", FormatKey(key), owner)
+		}
+		l.keyOwners[string(key)] = p.Domain
 	}
 	r.Peers[p.Domain] = p
 	return nil
