@@ -29,6 +29,14 @@ func (r Row) Uint(n uint64) Row { return binary.AppendUvarint(r, n) }
 // Int appends a number that may be negative.
 func (r Row) Int(n int64) Row { return binary.AppendVarint(r, n) }
 
+// Bool appends a flag.
+func (r Row) Bool(b bool) Row {
+	if b {
+		return r.Uint(1)
+	}
+	return r.Uint(0)
+}
+
 // Time appends a time, to the microsecond.
 func (r Row) Time(t time.Time) Row { return r.Int(t.UnixMicro()) }
 
@@ -61,6 +69,9 @@ func (f *Fields) Int() int64 {
 	f.skip(size)
 	return n
 }
+
+// Bool reads a flag.
+func (f *Fields) Bool() bool { return f.Uint() != 0 }
 
 // Time reads a time.
 func (f *Fields) Time() time.Time { return time.UnixMicro(f.Int()).UTC() }

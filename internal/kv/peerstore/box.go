@@ -1,0 +1,219 @@
+package peerstore
+
+import (
+	"errors"
+	"iter"
+	"time"
+
+	"github.com/fedrelay/fedrelay/internal/kv"
+	"github.com/fedrelay/fedrelay/queue"
+)
+
+// box is lanes of runs, with their ids and deadlines. The outbox is one and
+// the inbox another; they differ in how messages leave.
+type box struct {
+	laneTable, headTable, bodyTable, expiryTable string
+
+	next            uint64 // the next run's number
+	messages, bytes int64
+	// nextExpiry is no later than the earliest deadline, if there are messages.
+	nextExpiry time.Time
+	ids        idLog
+
+	lanes   map[string]*lane // those with messages, by mailbox
+	byID    map[uint64]*lane
+	touched []*lane // in this transaction
+}
+
+// lane exists while its mailbox has messages.
+type lane struct {
+	// id is the number of its first run. A mailbox that empties and fills
+	// again gets a new one, and so never scans the keys deleted under the old.
+	id       uint64
+	mailbox  string
+	messages int64
+	// oldest is when its first run was sent.
+	oldest time.Time
+
+	// The rest is not stored.
+	floor   uint64 // no run of the lane is below it
+	unseen  uint64 // no run from here on has been offered to a consumer
+	change  uint64 // the store must be synced through this before the lane is read
+	touched bool
+}
+
+func newBox(prefix string) *box {
+	return &box{
+		laneTable: prefix + laneTable, headTable: prefix + headTable,
+		bodyTable: prefix + bodyTable, expiryTable: prefix + expiryTable,
+		next: 1, ids: idLog{table: prefix + idTable},
+		lanes: map[string]*lane{}, byID: map[uint64]*lane{},
+	}
+}
+
+func (b *box) appendTotals(row kv.Row) kv.Row {
+	return b.ids.appendTotals(row.Uint(b.next).Int(b.messages).Int(b.bytes).Time(b.nextExpiry))
+}
+
+func (b *box) readTotals(f *kv.Fields) {
+	b.next, b.messages, b.bytes, b.nextExpiry = f.Uint(), f.Int(), f.Int(), f.Time()
+	b.ids.readTotals(f)
+}
+
+func (b *box) loadLanes(tx *kv.Tx) {
+	for key, row := range tx.Scan(kv.Key(b.laneTable), kv.PrefixEnd(kv.Key(b.laneTable))) {
+		f := tx.Fields(row)
+		l := &lane{id: kv.KeyNumber(key, b.laneTable, 0), mailbox: f.Text(), messages: f.Int(), oldest: f.Time()}
+		b.lanes[l.mailbox], b.byID[l.id] = l, l
+	}
+}
+
+// touch has the lane and the totals written at the end of the transaction.
+func (b *box) touch(tx *txn, l *lane) {
+	tx.changed = true
+	if !l.touched {
+		l.touched, b.touched = true, append(b.touched, l)
+	}
+}
+
+func (b *box) writeLanes(tx *txn) {
+	for _, l := range b.touched {
+		l.touched = false
+		if l.messages == 0 {
+			tx.Delete(kv.Key(b.laneTable, l.id))
+		} else {
+			tx.Set(kv.Key(b.laneTable, l.id), kv.Row{}.Text(l.mailbox).Int(l.messages).Time(l.oldest))
+		}
+	}
+	clear(b.touched)
+	b.touched = b.touched[:0]
+}
+
+func (b *box) usage(mailbox string, lowDisk error) queue.Usage {
+	u := queue.Usage{Messages: b.messages, Bytes: b.bytes, Lanes: len(b.lanes), LowDisk: lowDisk}
+	if l := b.lanes[mailbox]; l != nil {
+		u.InLane = l.messages
+	}
+	return u
+}
+
+func (b *box) oldest() (t time.Time) {
+	for _, l := range b.lanes {
+		if t.IsZero() || l.oldest.Before(t) {
+			t = l.oldest
+		}
+	}
+	return t
+}
+
+// add appends a run to a lane. It fills in h's lane, number and sizes.
+func (b *box) add(tx *txn, mailbox string, h runHead, messages []queue.Message, ids []byte) *lane {
+	h.run, b.next = b.next, b.next+1
+	l := b.lanes[mailbox]
+	if l == nil {
+		l = &lane{id: h.run, mailbox: mailbox, oldest: h.sentAt}
+		b.lanes[mailbox], b.byID[l.id] = l, l
+	}
+	if b.messages == 0 || h.deadline.Before(b.nextExpiry) {
+		b.nextExpiry = h.deadline
+	}
+	body := queue.Pack(nil, messages)
+	h.lane, h.bodyBytes, h.sizes = l, len(body), make([]int64, len(messages))
+	for i, m := range messages {
+		h.sizes[i] = m.Size()
+		b.bytes += m.Size()
+	}
+	b.messages += int64(len(messages))
+	l.messages += int64(len(messages))
+	l.change = tx.NextChange()
+	b.touch(tx, l)
+
+	tx.Set(kv.Key(b.bodyTable, h.run), body)
+	tx.SetKey(b.expiryKey(&h))
+	b.writeHead(tx, &h)
+	b.ids.append(tx, h.run, idBlock{lane: l.id, epoch: h.epoch, tag: h.tag, entries: ids})
+	return l
+}
+
+// remove takes messages out of a run, by their index, and reports whether that
+// was the last of them. They must be there, and be named once each.
+func (b *box) remove(tx *txn, h *runHead, indexes []int) (gone bool) {
+	l := h.lane
+	for _, i := range indexes {
+		b.bytes -= h.sizes[i]
+		h.sizes[i] = 0
+	}
+	b.messages -= int64(len(indexes))
+	l.messages -= int64(len(indexes))
+	b.touch(tx, l)
+	if h.holdsAny() {
+		b.writeHead(tx, h)
+		return false
+	}
+	tx.Delete(kv.Key(b.headTable, l.id, h.run))
+	tx.DeleteSized(kv.Key(b.bodyTable, h.run), h.bodyBytes)
+	tx.Delete(b.expiryKey(h))
+	if l.messages == 0 {
+		delete(b.lanes, l.mailbox)
+		delete(b.byID, l.id)
+	}
+	return true
+}
+
+// raiseFloor finds the lane's first run after removals, so that no later scan
+// steps over the deleted ones.
+func (b *box) raiseFloor(tx *txn, l *lane) {
+	if l.messages == 0 {
+		return
+	}
+	for h := range b.heads(tx, l, 0) {
+		l.floor, l.oldest = h.run, h.sentAt
+		return
+	}
+}
+
+// heads yields the lane's runs from the given number on.
+func (b *box) heads(tx *txn, l *lane, from uint64) iter.Seq[*runHead] {
+	return func(yield func(*runHead) bool) {
+		for key, row := range tx.Scan(kv.Key(b.headTable, l.id, max(from, l.floor)), kv.Key(b.headTable, l.id+1)) {
+			if !yield(readHead(tx.Fields(row), l, kv.KeyNumber(key, b.headTable, 1))) {
+				return
+			}
+		}
+	}
+}
+
+// head returns a run's head, or nil if the lane or the run is gone.
+func (b *box) head(tx *txn, l *lane, run uint64) *runHead {
+	if l == nil {
+		return nil
+	}
+	row, ok := tx.Get(kv.Key(b.headTable, l.id, run))
+	if !ok {
+		return nil
+	}
+	return readHead(tx.Fields(row), l, run)
+}
+
+func (b *box) writeHead(tx *txn, h *runHead) {
+	tx.Set(kv.Key(b.headTable, h.lane.id, h.run), h.row())
+}
+
+// body returns all of a run's messages, those removed included.
+func (b *box) body(tx *txn, h *runHead) []queue.Message {
+	packed, _ := tx.Get(kv.Key(b.bodyTable, h.run))
+	messages, err := queue.Unpack(packed)
+	if err != nil || len(messages) != len(h.sizes) {
+		tx.Corrupt(errors.New("a run's messages are missing"))
+		return make([]queue.Message, len(h.sizes))
+	}
+	return messages
+}
+
+func (b *box) expiryKey(h *runHead) []byte {
+	return kv.Key(b.expiryTable, timeKey(h.deadline), h.lane.id, h.run)
+}
+
+// timeKey makes a time sort as a number. keyTime undoes it.
+func timeKey(t time.Time) uint64 { return uint64(t.UnixMicro()) ^ 1<<63 }
+func keyTime(n uint64) time.Time { return time.UnixMicro(int64(n ^ 1<<63)) }

@@ -1,0 +1,96 @@
+package peerstore
+
+import (
+	"bytes"
+	"fmt"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/queue"
+)
+
+// Accept judges the runs in order. It syncs messages, ids, refusals and cursors
+// in one commit before it returns: the sender deletes what the verdicts call
+// taken, so an earlier answer could lose the only copy.
+func (s *Store) Accept(runs []queue.Run, peer queue.Standing, limits config.Peer) (verdicts []queue.Verdict, _ queue.Standing, duplicates int, err error) {
+	lowDisk := s.kv.CheckSpace()
+	var received uint64
+	err = s.update(func(tx *txn) error {
+		if peer.Received >= s.remembered.Received { // An ack may have overtaken this batch.
+			s.remember(tx, peer)
+		}
+		cursors := cursors{Store: s, tx: tx, loaded: map[cursorName]*cursor{}}
+		verdicts = make([]queue.Verdict, len(runs))
+		for i, run := range runs {
+			c := cursors.get(run.Mailbox, run.First.Epoch)
+			v := run.Follow(c.Stamp, cursors.get(run.Mailbox, run.After.Epoch).Stamp)
+			if v.Outcome == queue.Complete {
+				repeated, known := cursors.refusals(c, run, v.Taken), v.Taken
+				in := s.newIntake(tx, s.in, run.Tenant, run.Mailbox, len(run.Messages)-v.Taken)
+				var again int
+				v, again = run.Admit(v, limits.Inbound, s.in.usage(run.Mailbox, lowDisk), in)
+				s.deliver(tx, run, in, limits.Inbound)
+				cursors.advance(c, v.Cursor, v.Refused)
+				v.Refused = append(repeated, v.Refused...)
+				duplicates += again + known - len(repeated)
+			}
+			verdicts[i] = v
+		}
+		cursors.write()
+		s.trimMemos(tx, limits.Inbound)
+		s.in.ids.trim(tx, limits.Queue, nil)
+		received = s.received
+		return nil
+	})
+	if err != nil {
+		return nil, queue.Standing{}, 0, err
+	}
+	for old := s.synced.Load(); old < received && !s.synced.CompareAndSwap(old, received); {
+		old = s.synced.Load()
+	}
+	return verdicts, s.standing(), duplicates, nil
+}
+
+func (s *Store) deliver(tx *txn, run queue.Run, in *intake, limits config.Inbound) {
+	for messages, ids := range in.runs() {
+		s.leases.grown(s.in.add(tx, run.Mailbox, runHead{
+			tag: s.host.Uint64(), tenant: run.Tenant, sentAt: run.SentAt, deadline: tx.now.Add(min(run.TTL, limits.MaxTTL)),
+		}, messages, ids))
+		s.received += uint64(len(messages))
+	}
+}
+
+func (s *Store) standing() queue.Standing {
+	// In this order, the position covers the count.
+	received := s.synced.Load()
+	return queue.Standing{Position: s.kv.Signer().Sign(s.kv.Durable()), Received: received}
+}
+
+func (s *Store) remember(tx *txn, peer queue.Standing) {
+	if peer.Received != s.remembered.Received || !bytes.Equal(peer.Position, s.remembered.Position) {
+		s.remembered, tx.changed = peer, true
+	}
+}
+
+// Remembered returns the peer's standing as last seen.
+func (s *Store) Remembered() (peer queue.Standing) {
+	s.kv.Exclusive(func() { peer = s.remembered })
+	return peer
+}
+
+// Witness holds the store against the standing that the peer remembers of it.
+func (s *Store) Witness(shown queue.Standing) (queue.Loss, error) {
+	p, issued := s.kv.Signer().Verify(shown.Position)
+	if now := s.kv.Durable(); !issued || (p.Epoch == now.Epoch && p.Change <= now.Change) {
+		return queue.Loss{}, nil
+	}
+	if lost, err := s.kv.Witness(p, "the peer"); !lost {
+		return queue.Loss{}, err
+	}
+	loss := queue.Loss{Epoch: p.Epoch, InDoubt: shown.Received - min(shown.Received, s.synced.Load())}
+	if loss.InDoubt > 0 {
+		s.incidents.Raise(s.kv.RollbackID(p.Epoch), fmt.Sprintf(
+			"the store was rolled back, wiped or damaged after acknowledging messages from this peer: %d are in doubt; "+
+				"any that had not been fetched are lost unless the peer's application sends them again under new ids", loss.InDoubt))
+	}
+	return loss, nil
+}

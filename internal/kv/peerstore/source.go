@@ -1,0 +1,182 @@
+package peerstore
+
+import (
+	"fmt"
+
+	"github.com/fedrelay/fedrelay/internal/history"
+	"github.com/fedrelay/fedrelay/internal/incident"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/queue"
+)
+
+// renumbering puts the runs below a number into another epoch, without
+// rewriting any of them.
+type renumbering struct {
+	below uint64
+	epoch history.Epoch
+}
+
+func (r renumbering) of(run uint64, stamped history.Epoch) history.Epoch {
+	if run < r.below {
+		return r.epoch
+	}
+	return stamped
+}
+
+// Read takes from each place in turn until the budget is spent.
+func (s *Store) Read(from []queue.Place, budget queue.Budget) (stretches []queue.Stretch, _ queue.Standing, err error) {
+	var depends history.Position
+	_, err = s.apply(func(tx *txn) error {
+		r := reader{Store: s, tx: tx, budget: budget}
+		for _, place := range from {
+			var stretch queue.Stretch
+			if l := s.out.lanes[place.Mailbox]; l != nil {
+				stretch = r.read(l, place)
+				depends.Change = max(depends.Change, l.change)
+			}
+			if stretches = append(stretches, stretch); r.spent {
+				break
+			}
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, queue.Standing{}, err
+	}
+	s.kv.Sync(depends)
+	return stretches, s.standing(), nil
+}
+
+// stampBytes is about what a run's stamps and times take on the wire.
+const stampBytes = 64
+
+// reader fills one batch.
+type reader struct {
+	*Store
+	tx      *txn
+	budget  queue.Budget
+	opened  int // bytes of runs
+	spent   bool
+	expired int
+}
+
+func (r *reader) read(l *lane, place queue.Place) (out queue.Stretch) {
+	after, limit := place.After, place.Limit
+	firstRun, firstIndex := splitNumber(after.Number + 1)
+	for h := range r.out.heads(r.tx, l, firstRun) {
+		if h.expired(r.tx.now) {
+			r.expire(r.tx, r.out, h)
+			if r.expired++; r.expired >= sweepSteps {
+				r.spent, out.More = true, true
+				return out
+			}
+			continue
+		}
+		from := 0
+		if h.run == firstRun {
+			from = firstIndex
+		}
+		// The outbox removes from the front, so these are consecutive.
+		held := h.held(from, len(h.sizes))
+		n := 0
+		for n < min(len(held), limit) && r.spend(h, held[n], n == 0) {
+			n++
+		}
+		if n > 0 {
+			run := queue.Run{
+				Mailbox: l.mailbox, Tenant: h.tenant, After: after, SentAt: h.sentAt, TTL: h.deadline.Sub(r.tx.now),
+				First:    queue.Stamp{Epoch: r.renumbered.of(h.run, h.epoch), Number: messageNumber(h.run, held[0]), Tag: h.tag},
+				Messages: r.out.body(r.tx, h)[held[0] : held[0]+n],
+			}
+			out.Runs, after, limit = append(out.Runs, run), run.Stamp(n-1), limit-n
+			r.opened += h.bodyBytes
+		}
+		if n < len(held) {
+			out.More = true
+			return out
+		}
+	}
+	return out
+}
+
+// spend charges the batch for a message, and for its run if it leads one. The
+// batch's first message always fits.
+func (r *reader) spend(h *runHead, index int, leads bool) bool {
+	size := h.sizes[index]
+	if leads {
+		size += int64(stampBytes + len(h.lane.mailbox) + len(h.tenant))
+	}
+	if leads && r.opened == 0 {
+		size = min(size, r.budget.Bytes)
+	}
+	r.spent = r.opened >= maxOpenedBytes || !r.budget.Spend(size)
+	return !r.spent
+}
+
+// Settle removes what the peer has taken.
+func (s *Store) Settle(settlements []queue.Settlement, peer queue.Standing) (fork bool, err error) {
+	at, err := s.apply(func(tx *txn) error {
+		s.remember(tx, peer)
+		settled := map[*lane]struct{}{}
+		for _, st := range settlements {
+			if fork = s.forked(tx, st); fork {
+				tx.RenewEpoch()
+				s.renumbered, tx.changed = renumbering{below: s.out.next, epoch: tx.Epoch()}, true
+				tx.NextChange()
+				break
+			}
+			if l := s.out.lanes[st.Mailbox]; l != nil && st.Taken > 0 {
+				s.settle(tx, l, st)
+				settled[l] = struct{}{}
+			}
+		}
+		for l := range settled {
+			s.out.raiseFloor(tx, l)
+		}
+		return nil
+	})
+	if err == nil && fork {
+		s.kv.Sync(at)
+		s.incidents.Raise(incident.ID{Kind: incident.Rollback, Subject: s.kv.Subject(), Key: "fork"}, fmt.Sprintf(
+			"the peer has taken other messages under this queue's numbers, as after a revert to a VM snapshot; "+
+				"the queue was renumbered in epoch %s, and what was accepted after the snapshot and not delivered is lost", at.Epoch))
+	}
+	return fork, err
+}
+
+// forked reports whether the receiver's cursor is on a message that this store
+// never stamped. In an epoch that has ended, a cursor beyond all that the store
+// knows is no fork, but a restored backup.
+func (s *Store) forked(tx *txn, st queue.Settlement) bool {
+	if st.Outcome == queue.Fork {
+		return true
+	}
+	if st.Taken == 0 || st.Cursor.Epoch != st.First.Epoch || st.Cursor.Tag == st.First.Tag {
+		return false
+	}
+	run, _ := splitNumber(st.Cursor.Number)
+	if run >= s.out.next {
+		return st.Cursor.Epoch == tx.Epoch()
+	}
+	b := s.out.ids.get(tx, run)
+	return b != nil && s.renumbered.of(run, b.epoch) == st.Cursor.Epoch && b.tag != st.Cursor.Tag
+}
+
+func (s *Store) settle(tx *txn, l *lane, st queue.Settlement) {
+	run, first := splitNumber(st.First.Number)
+	h := s.out.head(tx, l, run)
+	if h == nil {
+		return // It expired on the way.
+	}
+	taken := h.held(first, first+st.Taken)
+	refused := map[refusal.Reason][]int{}
+	for _, r := range st.Refused {
+		if _, index := splitNumber(r.Number); h.holds(index) {
+			refused[r.Reason] = append(refused[r.Reason], index)
+		}
+	}
+	for reason, indexes := range refused {
+		s.bury(tx, s.out, h, indexes, reason)
+	}
+	s.remove(tx, s.out, h, taken)
+}

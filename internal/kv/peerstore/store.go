@@ -1,0 +1,172 @@
+// Package peerstore keeps all that concerns one peer in one Pebble store: its
+// outbox, mailboxes, ids, cursors, dead letters and retry state.
+//
+// What grows with the number of messages stays on disk, but for the id index.
+// Totals and lanes stay in memory even while Pebble is closed, so that status
+// and an empty Fetch open nothing.
+package peerstore
+
+import (
+	"sync/atomic"
+	"time"
+
+	"github.com/fedrelay/fedrelay/internal/history"
+	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/incident"
+	"github.com/fedrelay/fedrelay/internal/keys"
+	"github.com/fedrelay/fedrelay/internal/kv"
+	"github.com/fedrelay/fedrelay/peers"
+	"github.com/fedrelay/fedrelay/queue"
+)
+
+// The tables. A run's number, and with it nearly every key, comes from a
+// counter, so that Pebble is written in sequence.
+const (
+	totalsTable  = "T" // one row: totals
+	retryTable   = "R" // one row: the link's retry state
+	deadTable    = "D" // by number: dead letters of one run
+	cursorTable  = "C" // by keyed hash of mailbox and epoch: cursor
+	refusalTable = "F" // by that hash, then message number: refusals in one run
+	ageTable     = "A" // by time, then the key of a cursor or of refusals
+
+	// Each box has these, after its own prefix.
+	outPrefix, inPrefix = "o", "i"
+
+	laneTable   = "l" // by lane: mailbox, number of messages
+	headTable   = "h" // by lane, then run: runHead
+	bodyTable   = "b" // by run: its packed messages
+	expiryTable = "x" // by deadline, lane and run
+	idTable     = "i" // by run: idBlock
+)
+
+// Store is a [peers.Store]. Below kv, its fields belong to whoever holds the
+// turn there: a write transaction or an Exclusive call.
+type Store struct {
+	host      host.Host
+	incidents *incident.Log
+	cursorMAC *keys.MAC
+	// synced is the count of received messages that may be told to the peer.
+	synced atomic.Uint64
+	kv     *kv.Store
+
+	out, in *box
+	leases  *leases
+	dead    deadLetters
+	memos   memos
+	hasher  *hasher
+
+	lastTag    uint64
+	renumbered renumbering
+	received   uint64
+	remembered queue.Standing
+	retry      peers.Retry
+}
+
+// Open loads the peer's store in s. A store that does not exist yet is left
+// uncreated, and one that is quarantined refuses every call.
+func Open(h host.Host, ring *keys.Ring, incidents *incident.Log, s *kv.Store) (*Store, error) {
+	st := &Store{
+		host:      h,
+		incidents: incidents,
+		cursorMAC: ring.MAC("cursors " + s.Subject()),
+		kv:        s,
+		out:       newBox(outPrefix),
+		in:        newBox(inPrefix),
+		leases:    newLeases(),
+		memos:     memos{limit: maxMemos},
+		hasher:    newHasher(ring.Key("message ids " + s.Subject())),
+	}
+	exists, err := s.Exists()
+	if err != nil || !exists {
+		return st, err
+	}
+	err = s.View(func(tx *kv.Tx) error {
+		st.readTotals(tx)
+		st.retry = readRetry(tx)
+		st.out.loadLanes(tx)
+		st.in.loadLanes(tx)
+		return nil
+	})
+	if err != nil && s.Err() == nil {
+		return nil, err
+	}
+	for _, l := range st.in.lanes {
+		st.leases.grown(l)
+	}
+	st.synced.Store(st.received)
+	return st, nil
+}
+
+// txn is a write transaction.
+type txn struct {
+	*kv.Tx
+	now time.Time
+	// changed is set by whatever alters the totals, which are then written.
+	changed bool
+}
+
+// apply runs fn as a transaction, and leaves it to the caller to wait for as
+// much of the store to be synced as its answer depends on.
+func (s *Store) apply(fn func(*txn) error) (history.Position, error) {
+	return s.kv.Apply(s.transaction(fn))
+}
+
+// update runs fn as a transaction, and waits for the sync.
+func (s *Store) update(fn func(*txn) error) error { return s.kv.Update(s.transaction(fn)) }
+
+func (s *Store) transaction(fn func(*txn) error) func(*kv.Tx) error {
+	return func(inner *kv.Tx) error {
+		tx := &txn{Tx: inner, now: s.host.Now()}
+		if err := fn(tx); err != nil {
+			return err
+		}
+		if tx.changed {
+			s.out.writeLanes(tx)
+			s.in.writeLanes(tx)
+			s.writeTotals(tx)
+		}
+		return nil
+	}
+}
+
+func (s *Store) writeTotals(tx *txn) {
+	row := make(kv.Row, 0, 256).Uint(s.lastTag).Uint(s.renumbered.below).Uint(uint64(s.renumbered.epoch)).
+		Uint(s.received).Bytes(s.remembered.Position).Uint(s.remembered.Received)
+	tx.Set(kv.Key(totalsTable), s.memos.appendTotals(s.dead.appendTotals(s.in.appendTotals(s.out.appendTotals(row)))))
+}
+
+func (s *Store) readTotals(tx *kv.Tx) {
+	row, ok := tx.Get(kv.Key(totalsTable))
+	if !ok {
+		return
+	}
+	f := tx.Fields(row)
+	s.lastTag = f.Uint()
+	s.renumbered = renumbering{below: f.Uint(), epoch: history.Epoch(f.Uint())}
+	s.received = f.Uint()
+	s.remembered = queue.Standing{Position: f.Bytes(), Received: f.Uint()}
+	s.out.readTotals(f)
+	s.in.readTotals(f)
+	s.dead.readTotals(f)
+	s.memos.readTotals(f)
+}
+
+// Stats returns what the store holds.
+func (s *Store) Stats() (stats queue.Stats, err error) {
+	s.kv.Exclusive(func() {
+		stats = queue.Stats{
+			Queued: s.out.messages, QueuedBytes: s.out.bytes, OldestQueued: s.out.oldest(),
+			Inbox: s.in.messages, InboxBytes: s.in.bytes,
+			DeadLetters: s.dead.messages, DeadLetterBytes: s.dead.bytes, DeadLettersDropped: s.dead.dropped,
+		}
+	})
+	stats.DiskBytes = s.kv.DiskBytes()
+	return stats, s.kv.Err()
+}
+
+// idle reports whether a call has nothing to do, by what is in memory, so
+// that it need not open the store.
+func (s *Store) idle(nothing func() bool) (idle bool) {
+	s.kv.Exclusive(func() { idle = nothing() })
+	return idle
+}

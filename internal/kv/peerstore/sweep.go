@@ -1,0 +1,84 @@
+package peerstore
+
+import (
+	"errors"
+	"time"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/kv"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+)
+
+const (
+	// sweepSteps bounds the rows of each kind that one transaction clears
+	// away, and with that its memory and how long others wait for it.
+	sweepSteps = 32
+	// expiryHorizon is how far ahead a sweep looks for the next deadline, so
+	// as not to step over a week of deleted ones.
+	expiryHorizon = time.Hour
+)
+
+// Sweep does a bounded part of what time and the limits call for.
+func (s *Store) Sweep(limits config.Peer) (more bool, err error) {
+	if s.kv.Err() != nil || s.idle(func() bool { return !s.due(s.host.Now(), limits) }) {
+		return false, nil
+	}
+	err = s.update(func(tx *txn) error {
+		s.expireDue(tx, s.out)
+		s.expireDue(tx, s.in)
+		s.trimDead(tx, limits.Queue)
+		s.trimSentIDs(tx, limits.Queue)
+		s.in.ids.trim(tx, limits.Queue, nil)
+		s.trimMemos(tx, limits.Inbound)
+		more = s.due(tx.now, limits)
+		return nil
+	})
+	return more && err == nil, err
+}
+
+func (s *Store) due(now time.Time, limits config.Peer) bool {
+	return s.out.expiryDue(now) || s.in.expiryDue(now) || s.dead.due(now, limits.Queue) ||
+		s.out.ids.due(now, limits.Queue) || s.in.ids.due(now, limits.Queue) || s.memos.due(now, limits.Inbound)
+}
+
+func (b *box) expiryDue(now time.Time) bool { return b.messages > 0 && !now.Before(b.nextExpiry) }
+
+func (s *Store) expireDue(tx *txn, b *box) {
+	if !b.expiryDue(tx.now) {
+		return
+	}
+	tx.changed = true
+	steps, horizon := 0, tx.now.Add(expiryHorizon)
+	for key := range tx.Keys(kv.Key(b.expiryTable, timeKey(b.nextExpiry)), kv.Key(b.expiryTable, timeKey(horizon))) {
+		b.nextExpiry = keyTime(kv.KeyNumber(key, b.expiryTable, 0))
+		if steps++; steps > sweepSteps || !b.expiryDue(tx.now) {
+			return
+		}
+		h := b.head(tx, b.byID[kv.KeyNumber(key, b.expiryTable, 1)], kv.KeyNumber(key, b.expiryTable, 2))
+		if h == nil {
+			tx.Corrupt(errors.New("a run that is due to expire is missing"))
+			return
+		}
+		s.expire(tx, b, h)
+	}
+	b.nextExpiry = horizon
+}
+
+// expire makes dead letters of what is left of a run.
+func (s *Store) expire(tx *txn, b *box, h *runHead) {
+	held := h.held(0, len(h.sizes))
+	s.bury(tx, b, h, held, refusal.Expired)
+	s.remove(tx, b, h, held)
+	b.raiseFloor(tx, h.lane)
+	h.lane.change = tx.NextChange()
+}
+
+// remove takes messages out of a box, and tidies up after a run's last.
+func (s *Store) remove(tx *txn, b *box, h *runHead, indexes []int) {
+	switch gone := b.remove(tx, h, indexes); {
+	case gone && b == s.out:
+		s.releaseIDs(tx, h.run)
+	case gone:
+		s.leases.removed(h)
+	}
+}

@@ -1,0 +1,165 @@
+package queue
+
+import (
+	"slices"
+	"time"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+)
+
+// maxLanes bounds the mailboxes that hold messages, for each peer and direction.
+const maxLanes = 100_000
+
+// Recall is what a store remembers of a message's id.
+type Recall int
+
+const (
+	// Unseen is an id that is new, or forgotten.
+	Unseen Recall = iota
+	// Duplicate is an id that was seen with the same content.
+	Duplicate
+	// Reused is an id that was seen with other content.
+	Reused
+)
+
+// Intake is one lane inside a transaction, as the rules of admission see it.
+type Intake interface {
+	// Recall looks up a message's id, also among those kept so far.
+	Recall(Message) Recall
+	// Keep takes the message that was last recalled.
+	Keep(Message)
+}
+
+// Usage is what an outbox or an inbox holds before a lane takes more.
+type Usage struct {
+	Messages, Bytes int64
+	Lanes           int
+	// InLane is the number of messages in that lane.
+	InLane int64
+	// LowDisk is a DISK_FULL refusal, or nil.
+	LowDisk error
+}
+
+func (u Usage) needsLane() bool { return u.InLane == 0 && u.Lanes >= maxLanes }
+
+// Submission is what one Send asks of one peer's outbox.
+type Submission struct {
+	Tenant, Mailbox string
+	Messages        []Message
+	TTL             time.Duration
+}
+
+// Admit keeps the messages that are new, and counts the rest. After an error
+// the store must keep none. Duplicates need no room, so that repeating a Send
+// succeeds even against a full queue.
+func (s Submission) Admit(limits config.Queue, used Usage, lane Intake) (duplicates int, err error) {
+	var count, bytes int64
+	for i, m := range s.Messages {
+		switch lane.Recall(m) {
+		case Duplicate:
+			duplicates++
+		case Reused:
+			return 0, refusal.Errorf(refusal.IDReused,
+				"the id of message %d was already sent to this mailbox with other content; give it a new id", i).At(i)
+		case Unseen:
+			if m.Size() > limits.MaxBytes {
+				return 0, refusal.Errorf(refusal.TooLarge,
+					"message %d alone is over queue.max_bytes (%d); raise it in the peer's file", i, limits.MaxBytes).At(i)
+			}
+			lane.Keep(m)
+			count, bytes = count+1, bytes+m.Size()
+		}
+	}
+	const fix = "wait for it to drain, send fewer at once, or raise the limit in the peer's file"
+	switch {
+	case count == 0:
+	case used.Messages+count > limits.MaxMessages:
+		return 0, refusal.Errorf(refusal.QueueFull, "the queue holds %d messages, and %d more would pass queue.max_messages (%d); %s",
+			used.Messages, count, limits.MaxMessages, fix)
+	case used.Bytes+bytes > limits.MaxBytes:
+		return 0, refusal.Errorf(refusal.QueueFull, "the queue holds %d bytes, and %d more would pass queue.max_bytes (%d); %s",
+			used.Bytes, bytes, limits.MaxBytes, fix)
+	case used.needsLane():
+		return 0, refusal.Errorf(refusal.QueueFull, "the queue holds messages for %d mailboxes, which is the limit; wait for some to drain", maxLanes)
+	case used.LowDisk != nil:
+		return 0, used.LowDisk
+	}
+	return duplicates, nil
+}
+
+// Follow places the run against the receiver's cursors for its lane: that of
+// the run's own epoch, and that of its predecessor's. In the verdict, Taken is
+// the retransmitted start of the run. If the outcome is Complete, the store
+// repeats the refusals that it gave for those, and goes on with [Run.Admit].
+func (r Run) Follow(cursor, predecessors Stamp) Verdict {
+	v := Verdict{Cursor: cursor}
+	if cursor.Number >= r.First.Number {
+		v.Taken = int(min(cursor.Number-r.First.Number+1, uint64(len(r.Messages))))
+	}
+	switch {
+	case v.Taken > 0 && r.Stamp(v.Taken-1).contradicts(cursor):
+		v.Outcome, v.Taken = Fork, 0
+	case v.Taken == 0 && r.After != (Stamp{}) && r.After != predecessors:
+		v.Outcome = Gap
+	}
+	return v
+}
+
+// Admit deals with the messages after v.Taken, until one has no room. The
+// store must commit those kept, the new refusals and the verdict's cursor
+// together: the sender deletes whatever the verdict says is taken.
+func (r Run) Admit(v Verdict, limits config.Inbound, used Usage, lane Intake) (_ Verdict, duplicates int) {
+	allowed := slices.ContainsFunc(limits.Mailboxes, func(p config.Pattern) bool { return p.Match(r.Mailbox) })
+	for _, m := range r.Messages[v.Taken:] {
+		recall, reason := Unseen, refusal.Forbidden
+		if allowed {
+			recall, reason = screen(m, limits, lane)
+		}
+		switch {
+		case reason != "":
+			v.Refused = append(v.Refused, Refusal{r.Stamp(v.Taken).Number, reason})
+		case recall == Duplicate:
+			duplicates++
+		default:
+			if v.Reason = used.lacks(m, limits); v.Reason != "" {
+				v.Outcome = Busy
+				return v, duplicates
+			}
+			lane.Keep(m)
+			used.InLane++
+			used.Bytes += m.Size()
+		}
+		v.Cursor = r.Stamp(v.Taken)
+		v.Taken++
+	}
+	return v, duplicates
+}
+
+// screen gives the reason why m can never be taken, if there is one. A message
+// that is here already is a duplicate, even if the limits have since shrunk.
+func screen(m Message, limits config.Inbound, lane Intake) (Recall, refusal.Reason) {
+	if reason := m.fault(); reason != "" {
+		return Unseen, reason
+	}
+	switch recall := lane.Recall(m); {
+	case recall == Reused:
+		return recall, refusal.IDReused
+	case recall == Unseen && (int64(len(m.Payload())) > limits.MaxMessageBytes || m.Size() > limits.MaxBytes):
+		return recall, refusal.TooLarge
+	default:
+		return recall, ""
+	}
+}
+
+// lacks gives the reason why m has no room now, if there is one.
+func (u Usage) lacks(m Message, limits config.Inbound) refusal.Reason {
+	switch {
+	case u.LowDisk != nil:
+		return refusal.DiskFull
+	case u.InLane >= limits.MailboxMaxMessages || u.Bytes+m.Size() > limits.MaxBytes || u.needsLane():
+		return refusal.MailboxFull
+	default:
+		return ""
+	}
+}
