@@ -1,0 +1,67 @@
+package mail
+
+import (
+	"sync"
+
+	"github.com/fedrelay/fedrelay/config"
+)
+
+// Waiters is the fetches that wait for messages. Its zero value has none.
+type Waiters struct {
+	mu        sync.Mutex
+	byPattern map[config.Pattern]map[chan struct{}]struct{}
+	prefixes  int // how many of the patterns are not plain names
+}
+
+// Arrived wakes those who wait for a mailbox.
+func (w *Waiters) Arrived(mailbox string) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	wake(w.byPattern[config.Pattern(mailbox)])
+	for i := 0; w.prefixes > 0 && i <= len(mailbox); i++ {
+		wake(w.byPattern[config.Pattern(mailbox[:i]+"*")])
+	}
+}
+
+// wakeAll is for when leases change, in mailboxes that receipts do not name.
+func (w *Waiters) wakeAll() {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, listeners := range w.byPattern {
+		wake(listeners)
+	}
+}
+
+func wake(listeners map[chan struct{}]struct{}) {
+	for c := range listeners {
+		select {
+		case c <- struct{}{}:
+		default:
+		}
+	}
+}
+
+func (w *Waiters) listen(pattern config.Pattern) (arrived <-chan struct{}, stop func()) {
+	c, prefix := make(chan struct{}, 1), 0
+	if _, ok := pattern.Prefix(); ok {
+		prefix = 1
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.byPattern == nil {
+		w.byPattern = map[config.Pattern]map[chan struct{}]struct{}{}
+	}
+	if w.byPattern[pattern] == nil {
+		w.byPattern[pattern] = map[chan struct{}]struct{}{}
+		w.prefixes += prefix
+	}
+	w.byPattern[pattern][c] = struct{}{}
+	return c, func() {
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		if delete(w.byPattern[pattern], c); len(w.byPattern[pattern]) == 0 {
+			delete(w.byPattern, pattern)
+			w.prefixes -= prefix
+		}
+	}
+}

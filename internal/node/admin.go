@@ -1,0 +1,63 @@
+package node
+
+import (
+	"context"
+	"crypto/ed25519"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/relay/apiv1"
+	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
+)
+
+// Reload reads peers/ and collections/ again, with the defaults for them. If
+// any file is broken, the old configuration stays in force.
+func (n *Node) Reload() error {
+	n.reloading <- struct{}{}
+	defer func() { <-n.reloading }()
+	if n.closing {
+		return refusal.Errorf(refusal.Unavailable, "the relay is shutting down")
+	}
+	cfg, err := config.Load(n.host, n.config.Dir)
+	if err != nil {
+		return refusal.Errorf(refusal.Invalid, "%v", err)
+	}
+	if cfg.Domain != n.config.Domain {
+		return refusal.Errorf(refusal.Invalid, "relay.toml now names the domain %s, and this relay runs as %s; change it back", cfg.Domain, n.config.Domain)
+	}
+	if err := n.network.Configure(cfg.Peers); err != nil {
+		return err
+	}
+	n.log.Info("configuration reloaded", "peers", len(cfg.Peers), "collections", len(cfg.Collections))
+	return nil
+}
+
+// admin implements AdminService.
+type admin struct {
+	*Node
+	apiv1connect.UnimplementedAdminServiceHandler
+}
+
+func (a admin) Reload(context.Context, *apiv1.ReloadRequest) (*apiv1.ReloadResponse, error) {
+	if err := a.Node.Reload(); err != nil {
+		return nil, err
+	}
+	return &apiv1.ReloadResponse{}, nil
+}
+
+func (a admin) Status(context.Context, *apiv1.StatusRequest) (*apiv1.StatusResponse, error) {
+	key, _ := a.identity.Public().(ed25519.PublicKey)
+	status := &apiv1.StatusResponse{Domain: a.config.Domain, Key: config.FormatKey(key)}
+	for _, p := range a.network.Peers() {
+		status.Peers = append(status.Peers, p.Status())
+	}
+	for _, in := range a.incidents.List() {
+		status.Incidents = append(status.Incidents, &apiv1.Incident{
+			Kind: string(in.Kind), Subject: in.Subject, Detail: in.Detail,
+			FirstSeen: timestamppb.New(in.FirstSeen), LastSeen: timestamppb.New(in.LastSeen),
+		})
+	}
+	return status, nil
+}

@@ -1,0 +1,208 @@
+// Package node puts a relay together from its parts, on a given host.
+package node
+
+import (
+	"context"
+	"crypto/ed25519"
+	"errors"
+	"log/slog"
+	"net"
+	"path/filepath"
+	"slices"
+	"sync"
+
+	"connectrpc.com/connect/v2"
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/conflict"
+	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/incident"
+	"github.com/fedrelay/fedrelay/internal/keys"
+	"github.com/fedrelay/fedrelay/internal/kv"
+	"github.com/fedrelay/fedrelay/internal/kv/localstore"
+	"github.com/fedrelay/fedrelay/internal/kv/peerstore"
+	"github.com/fedrelay/fedrelay/internal/mail"
+	"github.com/fedrelay/fedrelay/internal/server"
+	"github.com/fedrelay/fedrelay/internal/wire"
+	"github.com/fedrelay/fedrelay/peers"
+	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
+)
+
+// Options are what a relay needs beyond its directory.
+type Options struct {
+	Log *slog.Logger
+	// Merges are the embedding program's own, by name.
+	Merges map[string]conflict.Merge
+	// Restored says that the directory is older than it should be, so that
+	// every collection recovers before it serves.
+	Restored bool
+}
+
+// Node is a running relay.
+type Node struct {
+	host host.Host
+	log  *slog.Logger
+	// config is as it was at the start. Peers and collections may have been
+	// reloaded since.
+	config *config.Relay
+
+	ring      *keys.Ring
+	identity  ed25519.PrivateKey
+	incidents *incident.Log
+	engine    *kv.Engine
+	network   *peers.Network
+	server    *server.Server
+	apiAddr   net.Addr
+
+	// reloading is held by one Reload at a time, and guards the next two.
+	reloading  chan struct{}
+	peerStores map[string]*peerstore.Store
+	closing    bool
+
+	closers []func() error
+	close   func() error
+}
+
+// Open starts the relay in dir, and returns once it serves.
+func Open(h host.Host, dir string, o Options) (*Node, error) {
+	cfg, err := config.Load(h, dir)
+	if err != nil {
+		return nil, err
+	}
+	n := &Node{
+		host: h, log: o.Log, config: cfg, incidents: incident.NewLog(h.Now, o.Log),
+		reloading: make(chan struct{}, 1), peerStores: map[string]*peerstore.Store{},
+	}
+	n.close = sync.OnceValue(func() (err error) {
+		for _, closer := range slices.Backward(n.closers) {
+			err = errors.Join(err, closer())
+		}
+		return err
+	})
+	if err := n.start(o); err != nil {
+		return nil, errors.Join(err, n.close())
+	}
+	return n, nil
+}
+
+// start brings up the parts in order. They close in reverse, so that each
+// outlives those that use it.
+func (n *Node) start(o Options) (err error) {
+	h, cfg, metrics := n.host, n.config, prometheus.NewRegistry()
+	if n.ring, err = keys.LoadRing(h, cfg.Paths.MasterKey, cfg.Paths.Keyring); err != nil {
+		return err
+	}
+	if n.identity, err = keys.LoadIdentity(h, cfg.Paths.IdentityKey); err != nil {
+		return err
+	}
+	token, err := keys.LoadToken(h, cfg.Paths.AdminToken)
+	if err != nil {
+		return err
+	}
+	if err := n.openStorage(o, metrics); err != nil {
+		return err
+	}
+
+	var listener net.Listener
+	if h.Listen != nil {
+		if listener, err = server.Listen(h, cfg); err != nil {
+			return err
+		}
+		n.apiAddr = listener.Addr()
+	}
+	waiters := new(mail.Waiters)
+	n.closers = append(n.closers, n.closePeerStores)
+	n.network, err = peers.Start(peers.Options{
+		Host: h, Domain: cfg.Domain, Listen: cfg.Listen, Identity: n.identity, Ring: n.ring,
+		Incidents: n.incidents, Log: n.log,
+		Store: n.peerStore, Arrived: waiters.Arrived,
+		Replicate: func(context.Context, wire.Link) error { return nil },
+	}, cfg.Peers)
+	if err != nil {
+		if listener != nil {
+			err = errors.Join(err, listener.Close())
+		}
+		return err
+	}
+	n.closers = append(n.closers, n.network.Close)
+
+	n.server = server.New(server.Config{
+		Messages: mail.New(n.network, waiters), Records: apiv1connect.UnimplementedRecordServiceHandler{}, Admin: admin{Node: n},
+		Token: token, Registry: metrics, Log: n.log, Now: h.Now,
+	})
+	n.closers = append(n.closers, n.server.Close)
+	if listener != nil {
+		n.server.Serve(listener)
+	}
+	return nil
+}
+
+func (n *Node) openStorage(o Options, metrics prometheus.Registerer) error {
+	cfg := n.config
+	lock, err := claim(n.host, cfg, o.Restored)
+	if err != nil {
+		return err
+	}
+	n.engine = kv.NewEngine(kv.Config{
+		Host: n.host, Ring: n.ring, Incidents: n.incidents, Log: n.log, Metrics: metrics,
+		Data: cfg.Paths.Data, Ledger: cfg.Paths.Ledger, MinFree: cfg.Storage.MinFree,
+	})
+	n.closers = append(n.closers, lock.Close, n.engine.Close)
+	local, err := n.dataStore("local")
+	if err != nil {
+		return err
+	}
+	// With that store quarantined, incidents are still logged and listed.
+	if err := n.incidents.Attach(localstore.New(local, n.ring)); err != nil && local.Err() == nil {
+		return err
+	}
+	return nil
+}
+
+// dataStore returns the store whose subject is its path under data/.
+func (n *Node) dataStore(subject string) (*kv.Store, error) {
+	return n.engine.Store(subject, filepath.Join(n.config.Paths.Data, subject))
+}
+
+// peerStore keeps a store when its peer file goes, as there must never be two
+// accounts in memory of what is on one disk.
+func (n *Node) peerStore(domain string) (peers.Store, error) {
+	if s, ok := n.peerStores[domain]; ok {
+		return s, nil
+	}
+	raw, err := n.dataStore("peers/" + domain)
+	if err != nil {
+		return nil, err
+	}
+	s, err := peerstore.Open(n.host, n.ring, n.incidents, raw)
+	if err != nil {
+		return nil, err
+	}
+	n.peerStores[domain] = s
+	return s, nil
+}
+
+func (n *Node) closePeerStores() (err error) {
+	for _, s := range n.peerStores {
+		err = errors.Join(err, s.Close())
+	}
+	return err
+}
+
+// Close ends every call and link, and syncs and closes every store.
+func (n *Node) Close() error {
+	n.reloading <- struct{}{}
+	n.closing = true
+	<-n.reloading
+	return n.close()
+}
+
+// Transport reaches the relay's API from inside the process.
+func (n *Node) Transport() connect.Transport { return n.server.Transport() }
+
+// APIAddr is where the API listens, or nil if the host has no TCP.
+func (n *Node) APIAddr() net.Addr { return n.apiAddr }
+
+// LinkAddr is the address of the UDP socket.
+func (n *Node) LinkAddr() net.Addr { return n.network.Addr() }

@@ -1,0 +1,191 @@
+package peers
+
+import (
+	"context"
+	"crypto/ed25519"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/quic-go/quic-go"
+
+	"github.com/fedrelay/fedrelay/internal/history"
+	"github.com/fedrelay/fedrelay/internal/incident"
+	"github.com/fedrelay/fedrelay/internal/wire"
+)
+
+const (
+	protocolVersion = 1
+
+	maxControlBytes  = 4 << 10
+	heartbeatPadding = 64
+	// Heartbeats go three to the shorter of the two sides' timeouts, within these.
+	minHeartbeat = 20 * time.Millisecond
+	maxHeartbeat = 5 * time.Second
+)
+
+// link is a connection on which both sides have said hello. It is a [wire.Link].
+type link struct {
+	peer    *Peer
+	conn    *quic.Conn
+	key     ed25519.PublicKey
+	dialled bool // by this side
+	control *stream
+	hello   *wire.Hello // the peer's
+	loss    *wire.Loss  // to tell it of
+	heard   atomic.Pointer[time.Time]
+	records chan *wire.Stream
+
+	ctx    context.Context
+	cancel context.CancelCauseFunc // closes the connection, with the cause as its reason
+	hungUp chan struct{}
+}
+
+// greet exchanges hellos on a new connection and adopts it, or closes it.
+func (p *Peer) greet(conn *quic.Conn, dialled bool) (*link, error) {
+	l := &link{
+		peer: p, conn: conn, dialled: dialled, key: credentialOf(conn.ConnectionState().TLS).key,
+		records: make(chan *wire.Stream, maxStreams), hungUp: make(chan struct{}),
+	}
+	l.ctx, l.cancel = context.WithCancelCause(p.ctx)
+	context.AfterFunc(l.ctx, func() {
+		hangUp(conn, context.Cause(l.ctx))
+		close(l.hungUp)
+	})
+
+	timeout := p.Config().Retry.Timeout
+	late := time.AfterFunc(timeout, func() { l.cancel(failuref("no hello within %v (retry.timeout)", timeout)) })
+	err := l.exchangeHellos()
+	if late.Stop(); err == nil {
+		l.witness()
+		err = p.adopt(l)
+	}
+	if err != nil {
+		return nil, l.end(err)
+	}
+	return l, nil
+}
+
+// end closes the link, and returns the first reason that it had to.
+func (l *link) end(err error) error {
+	l.cancel(err)
+	<-l.hungUp
+	return context.Cause(l.ctx)
+}
+
+func (l *link) exchangeHellos() (err error) {
+	p, kind := l.peer, controlStream
+	if l.dialled {
+		l.control, err = l.open(l.ctx, controlStream)
+	} else {
+		l.control, kind, err = l.accept()
+	}
+	if err != nil {
+		return err
+	}
+	if kind != controlStream {
+		return wire.Violation("the first stream is not the control stream")
+	}
+	l.hello = new(wire.Hello)
+	if err := l.control.Write(&wire.Hello{
+		Versions: []uint32{protocolVersion}, Domain: p.net.Domain, Boot: p.net.boot,
+		MaxBatchBytes: maxBatchBytes, TimeoutMs: uint64(p.Config().Retry.Timeout.Milliseconds()),
+		Remembered: standingToWire(p.store.Remembered()),
+	}); err != nil {
+		return err
+	}
+	switch err := l.control.Read(l.hello); {
+	case err != nil:
+		return err
+	case !slices.Contains(l.hello.GetVersions(), protocolVersion):
+		return failuref("no protocol version in common: %s speaks %d, and %s offered %v; upgrade the older relay",
+			p.net.Domain, protocolVersion, p.domain, l.hello.GetVersions())
+	case l.hello.GetDomain() != p.domain:
+		return failuref("the key that %s has on file for %s belongs to a relay that calls itself %q; correct that peer file",
+			p.net.Domain, p.domain, l.hello.GetDomain())
+	}
+	l.heard.Store(new(time.Now()))
+	return nil
+}
+
+// witness looks for a rollback of our own store. It comes before any batch,
+// whose messages would be miscounted as ones that were not lost.
+func (l *link) witness() {
+	shown, err := standingFromWire(l.hello.GetRemembered())
+	if err != nil {
+		return
+	}
+	// A store that cannot answer refuses batches too, and records do not need it.
+	if loss, _ := l.peer.store.Witness(shown); loss.InDoubt > 0 {
+		l.loss = &wire.Loss{Epoch: uint64(loss.Epoch), InDoubt: loss.InDoubt}
+	}
+}
+
+// outranks reports whether l stays when the same node makes another link. That
+// is so only if the two sides dialled at once, and the smaller domain dialled l.
+func (l *link) outranks(other *link) bool {
+	smallerIsUs := l.peer.net.Domain < l.peer.domain
+	alive := l.ctx.Err() == nil && time.Since(*l.heard.Load()) < 2*l.heartbeatInterval()
+	return alive && l.hello.GetBoot() == other.hello.GetBoot() && l.dialled != other.dialled && l.dialled == smallerIsUs
+}
+
+// run serves the link until something on it fails, and returns the reason.
+func (l *link) run() error {
+	var tasks sync.WaitGroup
+	spawn := func(task func() error) {
+		tasks.Go(func() {
+			if err := task(); err != nil {
+				l.cancel(err)
+			}
+		})
+	}
+	spawn(l.sendHeartbeats)
+	spawn(l.readHeartbeats)
+	spawn(func() error { return l.acceptStreams(spawn) })
+	spawn(l.ship)
+	spawn(func() error { return l.peer.net.Replicate(l.ctx, l) })
+	tasks.Wait()
+	return l.end(nil)
+}
+
+func (l *link) heartbeatInterval() time.Duration {
+	theirs := time.Duration(min(l.hello.GetTimeoutMs(), uint64(time.Hour.Milliseconds()))) * time.Millisecond
+	return max(minHeartbeat, min(maxHeartbeat, theirs/3, l.peer.Config().Retry.Timeout/3))
+}
+
+func (l *link) sendHeartbeats() error {
+	beat := &wire.Heartbeat{Padding: make([]byte, heartbeatPadding), Loss: l.loss}
+	for {
+		if err := l.control.Write(beat); err != nil {
+			return err
+		}
+		beat.Loss = nil
+		select {
+		case <-l.ctx.Done():
+			return nil
+		case <-time.After(l.heartbeatInterval()):
+		}
+	}
+}
+
+func (l *link) readHeartbeats() error {
+	for first := true; ; first = false {
+		timeout := l.peer.Config().Retry.Timeout
+		var beat wire.Heartbeat
+		if err := l.control.readWithin(timeout, &beat); errors.Is(err, os.ErrDeadlineExceeded) {
+			return failuref("no heartbeat for %v (retry.timeout): the other relay or the network is down", timeout)
+		} else if err != nil {
+			return err
+		}
+		l.heard.Store(new(time.Now()))
+		if loss := beat.GetLoss(); first && loss.GetInDoubt() > 0 {
+			l.peer.net.Incidents.Raise(l.peer.incident(incident.Rollback, "theirs "+history.Epoch(loss.GetEpoch()).String()), fmt.Sprintf(
+				"the peer was rolled back or wiped after acknowledging messages from here: %d are in doubt; "+
+					"ask its operator whether they had been fetched, and send those that had not again under new ids", loss.GetInDoubt()))
+		}
+	}
+}

@@ -1,0 +1,164 @@
+// Package peers keeps a relay's links to other domains: whom to trust, when to
+// dial, and the shipping of messages in both directions.
+//
+// Three kinds of trouble are kept apart. A peer that is unreachable is retried
+// with backoff, and trips its breaker. A lane that is busy waits alone. A
+// message that is refused becomes a dead letter, and its lane moves on.
+//
+// Applications do not need this package. They use relay and relay/client.
+package peers
+
+import (
+	"context"
+	"crypto/ed25519"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+
+	"github.com/quic-go/quic-go"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/incident"
+	"github.com/fedrelay/fedrelay/internal/keys"
+	"github.com/fedrelay/fedrelay/internal/wire"
+	"github.com/fedrelay/fedrelay/queue"
+)
+
+// Store is all that is kept for one peer.
+type Store interface {
+	queue.Outbox
+	queue.Source
+	queue.Sink
+	queue.Inbox
+	queue.Keeper
+	// Retry returns what SaveRetry last stored, durably.
+	Retry() Retry
+	SaveRetry(Retry) error
+}
+
+// Options is what a network needs.
+type Options struct {
+	Host      host.Host
+	Domain    string
+	Listen    string
+	Identity  ed25519.PrivateKey
+	Ring      *keys.Ring
+	Incidents *incident.Log
+	Log       *slog.Logger
+
+	// Store returns a peer's store, the same one each time.
+	Store func(domain string) (Store, error)
+	// Arrived is told, after the sync, that a mailbox has new messages.
+	Arrived func(mailbox string)
+	// Replicate runs on each link for as long as it is up. An error ends it.
+	Replicate func(context.Context, wire.Link) error
+}
+
+// Network is a relay's UDP socket and its peers.
+type Network struct {
+	Options
+	boot      uint64
+	trust     *trust
+	codec     *wire.Codec
+	socket    net.PacketConn
+	transport *quic.Transport
+	listener  *quic.Listener
+
+	ctx     context.Context
+	cancel  context.CancelCauseFunc
+	workers sync.WaitGroup
+	roster  atomic.Pointer[roster]
+}
+
+// roster is the configured peers. It is replaced, never changed.
+type roster struct {
+	sorted   []*Peer
+	byDomain map[string]*Peer
+	byKey    map[string]*Peer
+}
+
+// Start opens the socket, and begins to dial and to accept the given peers.
+func Start(o Options, peers map[string]config.Peer) (*Network, error) {
+	n := &Network{Options: o, boot: o.Host.Uint64(), codec: wire.NewCodec()}
+	n.ctx, n.cancel = context.WithCancelCause(context.Background())
+	n.roster.Store(&roster{})
+	var err error
+	if n.trust, err = newTrust(o.Host, o.Domain, o.Identity); err != nil {
+		return nil, err
+	}
+	if n.socket, err = o.Host.ListenPacket(o.Listen); err != nil {
+		return nil, fmt.Errorf("%w; stop what uses that UDP port, or change listen in relay.toml", err)
+	}
+	n.transport = n.newTransport()
+	if err = n.Configure(peers); err == nil {
+		n.listener, err = n.transport.Listen(n.trust.forListener(n.admit), quicConfig(listenHandshakeTimeout))
+	}
+	if err != nil {
+		return nil, errors.Join(err, n.Close())
+	}
+	n.workers.Go(n.accept)
+	n.workers.Go(n.sweep)
+	return n, nil
+}
+
+// Addr is the address of the UDP socket.
+func (n *Network) Addr() net.Addr { return n.socket.LocalAddr() }
+
+// Configure makes the given peers the only ones, or fails and changes nothing.
+// A link is touched only if its peer or its key has gone. Calls must not overlap.
+func (n *Network) Configure(peers map[string]config.Peer) error {
+	old, next := n.roster.Load(), &roster{byDomain: map[string]*Peer{}, byKey: map[string]*Peer{}}
+	for domain, cfg := range peers {
+		p := old.byDomain[domain]
+		if p == nil {
+			store, err := n.Store(domain)
+			if err != nil {
+				return err
+			}
+			p = newPeer(n, cfg, store)
+		}
+		next.sorted, next.byDomain[domain] = append(next.sorted, p), p
+		for _, key := range cfg.Keys {
+			next.byKey[string(key)] = p
+		}
+	}
+	slices.SortFunc(next.sorted, func(a, b *Peer) int { return strings.Compare(a.domain, b.domain) })
+	n.roster.Store(next)
+
+	for _, p := range old.sorted {
+		if next.byDomain[p.domain] == nil {
+			p.stop(errRemoved)
+		}
+	}
+	for _, p := range next.sorted {
+		if old.byDomain[p.domain] == nil {
+			p.start()
+		} else {
+			p.configure(peers[p.domain])
+		}
+	}
+	return nil
+}
+
+// Peer returns a configured peer, or nil.
+func (n *Network) Peer(domain string) *Peer { return n.roster.Load().byDomain[domain] }
+
+// Peers returns every configured peer, in order of domain. The slice is shared.
+func (n *Network) Peers() []*Peer { return n.roster.Load().sorted }
+
+// Close says goodbye on every link, and waits for all of its goroutines. The
+// stores may be closed after it.
+func (n *Network) Close() error {
+	n.cancel(errShutdown)
+	for _, p := range n.Peers() {
+		p.stop(errShutdown)
+	}
+	n.workers.Wait()
+	return errors.Join(n.transport.Close(), n.socket.Close())
+}

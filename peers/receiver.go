@@ -1,0 +1,112 @@
+package peers
+
+import (
+	"golang.org/x/sync/semaphore"
+
+	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/wire"
+	"github.com/fedrelay/fedrelay/queue"
+)
+
+// What a link may hold between reading a batch and acknowledging it. Past that
+// it stops reading, and flow control holds the sender.
+const (
+	maxUnsyncedBatches = 64
+	maxUnsyncedBytes   = 8 << 20
+)
+
+// receiver takes batches from a link. It reads while it commits, and all that
+// arrived during one sync shares the next.
+type receiver struct {
+	*link
+	stream  *stream
+	batches chan inbound
+	room    *semaphore.Weighted
+}
+
+func newReceiver(l *link, s *stream) *receiver {
+	return &receiver{l, s, make(chan inbound, maxUnsyncedBatches), semaphore.NewWeighted(maxUnsyncedBytes)}
+}
+
+func (r *receiver) read() error {
+	for {
+		var frame wire.Batch
+		if err := r.stream.Read(&frame); err != nil {
+			return err
+		}
+		batch, err := batchFromWire(&frame)
+		if err != nil {
+			return err
+		}
+		batch.weight = min(batch.weight, maxUnsyncedBytes)
+		if err := r.room.Acquire(r.ctx, batch.weight); err != nil {
+			return err
+		}
+		select {
+		case r.batches <- batch:
+		case <-r.ctx.Done():
+			return nil
+		}
+	}
+}
+
+func (r *receiver) commit() error {
+	for {
+		var group []inbound
+		select {
+		case batch := <-r.batches:
+			group = append(group, batch)
+		case <-r.ctx.Done():
+			return nil
+		}
+		for range len(r.batches) {
+			group = append(group, <-r.batches)
+		}
+		// Accept has synced when it returns, and only then may an ack be written.
+		verdicts, own := r.accept(group)
+		for _, batch := range group {
+			if err := r.stream.Write(ackToWire(verdicts[:len(batch.runs)], own)); err != nil {
+				return err
+			}
+			verdicts = verdicts[len(batch.runs):]
+			r.room.Release(batch.weight)
+		}
+	}
+}
+
+func (r *receiver) accept(group []inbound) ([]queue.Verdict, queue.Standing) {
+	var runs []queue.Run
+	for _, batch := range group {
+		runs = append(runs, batch.runs...)
+	}
+	p := r.peer
+	verdicts, own, duplicates, err := p.store.Accept(runs, group[len(group)-1].standing, *p.Config())
+	if err != nil {
+		return allBusy(len(runs), err), queue.Standing{}
+	}
+	taken, told := 0, ""
+	for i, v := range verdicts {
+		taken += v.Taken - len(v.Refused)
+		if mailbox := runs[i].Mailbox; v.Taken > len(v.Refused) && mailbox != told {
+			p.net.Arrived(mailbox)
+			told = mailbox
+		}
+	}
+	p.counts.received.Add(uint64(taken - duplicates))
+	p.counts.duplicates.Add(uint64(duplicates))
+	return verdicts, own
+}
+
+// allBusy answers for a store that is out of service. The sender keeps its
+// messages, and the link goes on carrying records.
+func allBusy(runs int, err error) []queue.Verdict {
+	reason := refusal.ReasonOf(err)
+	if reason == "" {
+		reason = refusal.Unavailable
+	}
+	verdicts := make([]queue.Verdict, runs)
+	for i := range verdicts {
+		verdicts[i] = queue.Verdict{Outcome: queue.Busy, Reason: reason}
+	}
+	return verdicts
+}

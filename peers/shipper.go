@@ -1,0 +1,251 @@
+package peers
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/wire"
+	"github.com/fedrelay/fedrelay/queue"
+)
+
+const (
+	// maxBatchLanes bounds the lanes that are considered for one batch.
+	maxBatchLanes = 1000
+	// A link that has lasted this long with no batch unanswered is healthy.
+	provenAfter = time.Second
+	// storeRetry is the pause after the store could not be read.
+	storeRetry = time.Second
+)
+
+// shipper drains the outbox over one link: one goroutine reads and writes
+// batches, one settles their acks, and one gives up when neither gets anywhere.
+type shipper struct {
+	*link
+	stream *stream
+	wake   signal // there may be something to ship
+	busied signal // a batch is in flight
+
+	mu             sync.Mutex
+	schedule       *schedule
+	written, acked int // batches
+}
+
+// ship waits until no other link of the peer ships, and then does.
+func (l *link) ship() error {
+	p := l.peer
+	select {
+	case p.shipping <- struct{}{}:
+		defer func() { <-p.shipping }()
+	case <-l.ctx.Done():
+		return nil
+	}
+	stream, err := l.open(l.ctx, messagesStream)
+	if err != nil {
+		return err
+	}
+	s := &shipper{link: l, stream: stream, wake: newSignal(), busied: newSignal(), schedule: newSchedule()}
+	// Sends tell the shipper from here on, so none falls between this and Lanes.
+	p.shipper.Store(s)
+	defer p.shipper.Store(nil)
+	mailboxes, _ := p.store.Lanes() // A quarantined store shows in status, and must not end the link.
+	for _, mailbox := range mailboxes {
+		s.grew(mailbox)
+	}
+	var g errgroup.Group
+	for _, task := range []func() error{s.writeBatches, s.readAcks, s.watch} {
+		g.Go(func() error {
+			err := task()
+			l.cancel(err)
+			return err
+		})
+	}
+	return g.Wait()
+}
+
+func (s *shipper) grew(mailbox string) {
+	s.mu.Lock()
+	s.schedule.grew(mailbox)
+	s.mu.Unlock()
+	s.wake.raise()
+}
+
+func (s *shipper) writeBatches() error {
+	for s.ctx.Err() == nil {
+		picks, places, wake := s.next()
+		if len(picks) == 0 {
+			s.sleep(wake)
+			continue
+		}
+		limits := s.peer.Config().Batch
+		stretches, own, err := s.peer.store.Read(places, queue.Budget{
+			Messages: limits.MaxMessages,
+			Bytes:    max(1, min(limits.MaxBytes, int64(s.hello.GetMaxBatchBytes()))),
+		})
+		if err != nil {
+			// That is no fault of the link, which still carries records.
+			s.pause(storeRetry)
+			continue
+		}
+		s.mu.Lock()
+		runs := s.schedule.read(picks, stretches)
+		s.mu.Unlock()
+		if len(runs) == 0 {
+			continue
+		}
+		s.busied.raise()
+		if err := s.stream.Write(batchToWire(runs, own)); err != nil {
+			return err
+		}
+		s.mu.Lock()
+		s.written++
+		s.mu.Unlock()
+	}
+	return context.Cause(s.ctx)
+}
+
+func (s *shipper) next() ([]pick, []queue.Place, time.Time) {
+	limits := s.peer.Config().Batch
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.schedule.inFlight) >= limits.InFlight {
+		return nil, nil, time.Time{}
+	}
+	return s.schedule.next(time.Now(), min(limits.MaxMessages, maxBatchLanes))
+}
+
+func (s *shipper) sleep(until time.Time) {
+	var due <-chan time.Time
+	if !until.IsZero() {
+		due = time.After(time.Until(until))
+	}
+	select {
+	case <-s.wake:
+	case <-due:
+	case <-s.ctx.Done():
+	}
+}
+
+func (s *shipper) pause(d time.Duration) {
+	select {
+	case <-time.After(d):
+	case <-s.ctx.Done():
+	}
+}
+
+func (s *shipper) readAcks() error {
+	for {
+		var ack wire.Ack
+		if err := s.stream.Read(&ack); err != nil {
+			return err
+		}
+		if err := s.settle(&ack); err != nil {
+			return err
+		}
+	}
+}
+
+func (s *shipper) settle(ack *wire.Ack) error {
+	s.mu.Lock()
+	if len(s.schedule.inFlight) == 0 {
+		s.mu.Unlock()
+		return wire.Violation("an ack answers no batch")
+	}
+	runs := s.schedule.inFlight[0]
+	s.mu.Unlock()
+
+	settlements, err := settlementsFromWire(ack, runs)
+	if err != nil {
+		return err
+	}
+	standing, err := standingFromWire(ack.GetStanding())
+	if err != nil {
+		return err
+	}
+	switch fork, err := s.peer.store.Settle(settlements, standing); {
+	case err != nil:
+		return err
+	case fork:
+		return failuref("the sender's queue was renumbered, and the link starts again")
+	}
+	outcome := errBusy
+	for _, st := range settlements {
+		if st.Taken > 0 {
+			outcome = nil
+			s.peer.counts.delivered.Add(uint64(st.Taken - len(st.Refused)))
+		}
+	}
+	s.peer.answered(outcome)
+
+	s.mu.Lock()
+	s.schedule.answered(settlements, time.Now())
+	s.acked++
+	s.mu.Unlock()
+	s.wake.raise()
+	return nil
+}
+
+// progress changes whenever the oldest unanswered batch gets anywhere: more of
+// it is sent, or it is answered. Writing later batches is no progress.
+type progress struct {
+	acked int
+	sent  int64
+}
+
+func (s *shipper) progress() (now progress, inFlight bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if now.acked = s.acked; s.written <= s.acked {
+		now.sent = s.stream.pipe.sent.Load()
+	}
+	return now, len(s.schedule.inFlight) > 0
+}
+
+// watch ends a link that is alive and moves nothing, and vouches for one that
+// has nothing to move.
+func (s *shipper) watch() error {
+	proven := time.After(provenAfter)
+	last, since := progress{acked: -1}, time.Now()
+	for {
+		now, inFlight := s.progress()
+		timeout := s.peer.Config().Retry.Timeout
+		var check <-chan time.Time
+		var idle <-chan time.Time
+		var busied signal
+		switch {
+		case !inFlight:
+			last, idle, busied = progress{acked: -1}, proven, s.busied
+		case now == last && time.Since(since) >= timeout:
+			return failuref("no acknowledgement for %v (retry.timeout), though the link is alive: "+
+				"%s is stuck or its disk is too slow; tell its operator", timeout, s.peer.domain)
+		case now != last:
+			last, since = now, time.Now()
+			fallthrough
+		default:
+			check = time.After(min(timeout/8, provenAfter))
+		}
+		select {
+		case <-s.ctx.Done():
+			return context.Cause(s.ctx)
+		case <-check:
+		case <-busied:
+		case <-idle:
+			s.peer.answered(nil)
+		}
+	}
+}
+
+func (s *shipper) trace(mailbox string, number uint64) (inFlight bool, busy refusal.Reason) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.schedule.trace(mailbox, number)
+}
+
+func (s *shipper) busyLanes() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.schedule.busy
+}
