@@ -1,0 +1,135 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/conflict"
+	"github.com/fedrelay/fedrelay/internal/setup"
+	"github.com/fedrelay/fedrelay/relay/apiv1"
+)
+
+func (a *app) collection() *cobra.Command {
+	return group("collection", "Manage the collections that this relay replicates",
+		"  fedrelay collection verify profiles", a.collectionAdd(), a.collectionVerify(), a.collectionRecover())
+}
+
+func (a *app) collectionAdd() *cobra.Command {
+	var c config.Collection
+	cmd := &cobra.Command{
+		Use:   "add NAME --policy POLICY --writers DOMAINS",
+		Short: "Add a collection",
+		Long: `Add a collection. Each member adds it with the same settings. Under every
+policy a deletion wins; the policy decides between puts:
+
+  tombstone-wins      each put gets the next version
+  monotonic-version   each put states its version, which must rise
+  last-writer-wins    the put with the latest clock wins
+  append-only         one put to a key, by the domain that owns it
+  domain-merge        each domain's value is kept, and a read merges them`,
+		Example: "  fedrelay collection add profiles --policy tombstone-wins --writers a.example,b.example",
+		Args:    cobra.ExactArgs(1),
+		RunE: action(func(ctx context.Context, args []string) error {
+			// With any other, "fedrelay serve" would no longer start.
+			if c.Merge != "" && c.Merge != conflict.MergeSet && c.Merge != conflict.MergeMaxMap {
+				return fmt.Errorf("%q is not a built-in merge; choose %s or %s, or add the collection from the program that registers it",
+					c.Merge, conflict.MergeSet, conflict.MergeMaxMap)
+			}
+			c.Name, c.Writers, c.Readers = args[0], trimEach(c.Writers), trimEach(c.Readers)
+			path, err := setup.AddCollection(a.host, a.dir, c)
+			if err != nil {
+				return err
+			}
+			return a.apply(ctx, path, object{"name": c.Name})
+		}),
+	}
+	cmd.Flags().StringVar(&c.Policy, "policy", "", "how concurrent puts are decided")
+	cmd.Flags().StringSliceVar(&c.Writers, "writers", nil, "the `DOMAINS` that may write, with commas between them")
+	cmd.Flags().StringSliceVar(&c.Readers, "readers", nil, "the `DOMAINS` that only read")
+	cmd.Flags().BoolVar(&c.Owned, "owned", false, "each key starts with DOMAIN/, and only that domain writes it")
+	cmd.Flags().BoolVar(&c.AllowRecreate, "allow-recreate", false, "let a deleted key be created again, in a new generation")
+	cmd.Flags().StringVar(&c.Merge, "merge", "", "for domain-merge: set or max-map")
+	require(cmd, "policy", "writers")
+	return cmd
+}
+
+func trimEach(texts []string) []string {
+	for i := range texts {
+		texts[i] = strings.TrimSpace(texts[i])
+	}
+	return texts
+}
+
+func (a *app) collectionVerify() *cobra.Command {
+	var all bool
+	cmd := &cobra.Command{
+		Use:   "verify NAME",
+		Short: "Compare this replica with each member's, now",
+		Long: `Compare this replica with each member's, now. It exits 0 only if at least one
+member was compared, and all that were are equal.`,
+		Example: "  fedrelay collection verify profiles --all",
+		Args:    cobra.ExactArgs(1),
+		RunE: a.online(func(ctx context.Context, s *session, args []string) error {
+			res, err := call(ctx, s, s.api.VerifyCollection, &apiv1.VerifyCollectionRequest{Collection: args[0]})
+			if err != nil {
+				return err
+			}
+			err = a.print(toObject(res), "%s%s%s",
+				rows(res.GetEqual(), "equal"), rows(res.GetDifferent(), "different"), rows(res.GetUnreachable(), "unreachable"))
+			switch {
+			case err != nil:
+				return err
+			case len(res.GetDifferent()) > 0:
+				return fmt.Errorf(`the replica differs at %s; verify again once changes have settled, and see "fedrelay status" if it still does`,
+					strings.Join(res.GetDifferent(), ", "))
+			case len(res.GetEqual()) == 0:
+				return errors.New(`no member could be compared; "fedrelay status" says why`)
+			case all && len(res.GetUnreachable()) > 0:
+				return fmt.Errorf(`could not reach %s; "fedrelay status" says why`, strings.Join(res.GetUnreachable(), ", "))
+			}
+			return nil
+		}),
+	}
+	cmd.Flags().BoolVar(&all, "all", false, "fail too if a member cannot be reached")
+	return cmd
+}
+
+// rows gives each domain a line that says the same of it.
+func rows(domains []string, verdict string) string {
+	var b strings.Builder
+	for _, domain := range domains {
+		b.WriteString(row(domain, verdict))
+	}
+	return b.String()
+}
+
+func (a *app) collectionRecover() *cobra.Command {
+	const risk = "a value may be older than it was until they return, though deletions still hold"
+	var force bool
+	cmd := &cobra.Command{
+		Use:     "recover NAME --force",
+		Short:   "End a recovery without the members that it waits for",
+		Long:    "End a recovery without the members that it waits for. After that\n" + risk + ".",
+		Example: "  fedrelay collection recover profiles --force",
+		Args:    cobra.ExactArgs(1),
+		PreRunE: func(*cobra.Command, []string) error {
+			if !force {
+				return errors.New("without the members that the recovery waits for, " + risk + "; accept that with --force")
+			}
+			return nil
+		},
+		RunE: a.online(func(ctx context.Context, s *session, args []string) error {
+			if _, err := call(ctx, s, s.api.RecoverCollection, &apiv1.RecoverCollectionRequest{Collection: args[0]}); err != nil {
+				return err
+			}
+			return a.print(object{"name": args[0], "state": "ready"}, "%s is ready.\n", args[0])
+		}),
+	}
+	cmd.Flags().BoolVar(&force, "force", false, "accept that values may be out of date")
+	return cmd
+}

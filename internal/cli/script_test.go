@@ -1,0 +1,110 @@
+package cli_test
+
+import (
+	"cmp"
+	"errors"
+	"os"
+	"os/exec"
+	"regexp"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/rogpeppe/go-internal/testscript"
+
+	"github.com/fedrelay/fedrelay/internal/cli"
+)
+
+// servers are one script's relays, by name.
+type servers map[string]*server
+
+// TestScripts runs testdata/*.txtar against real processes. Beside the commands
+// of testscript there are:
+//
+//	relays NAME...            make NAME/ the relay of NAME.example, and a peer of the others
+//	start NAME [FLAG...]      serve it, and wait until it is ready
+//	stop NAME                 SIGTERM, which must end it cleanly
+//	hangup NAME               SIGHUP
+//	exits STATUS COMMAND...   run a command, which must exit with STATUS
+//	until REGEXP COMMAND...   repeat a command until its output or errors match
+func TestScripts(t *testing.T) {
+	testscript.Run(t, testscript.Params{
+		Dir: "testdata",
+		Setup: func(env *testscript.Env) error {
+			env.Values["servers"] = servers{}
+			env.Setenv("GORACE", os.Getenv("GORACE"))
+			return nil
+		},
+		Cmds: map[string]func(*testscript.TestScript, bool, []string){
+			"relays": relays,
+			"start": func(ts *testscript.TestScript, _ bool, args []string) {
+				ts.Check(serversOf(ts)[args[0]].start(args[1:]...))
+			},
+			"stop": func(ts *testscript.TestScript, _ bool, args []string) {
+				ts.Check(serversOf(ts)[args[0]].stop(syscall.SIGTERM))
+			},
+			"hangup": func(ts *testscript.TestScript, _ bool, args []string) {
+				ts.Check(serversOf(ts)[args[0]].process.Process.Signal(syscall.SIGHUP))
+			},
+			"exits": exits,
+			"until": until,
+		},
+	})
+}
+
+func serversOf(ts *testscript.TestScript) servers { return ts.Value("servers").(servers) }
+
+func relays(ts *testscript.TestScript, _ bool, names []string) {
+	var made []*server
+	for _, name := range names {
+		s, err := newServer(ts.MkAbs("."), name)
+		ts.Check(err)
+		for _, peer := range made {
+			ts.Check(errors.Join(s.trust(peer), peer.trust(s)))
+		}
+		made, serversOf(ts)[name] = append(made, s), s
+		ts.Defer(func() {
+			ts.Logf("log of %s (%v):\n%s", name, s.stop(syscall.SIGKILL), &s.log)
+		})
+	}
+}
+
+func exits(ts *testscript.TestScript, _ bool, args []string) {
+	err := ts.Exec(args[1], args[2:]...)
+	if exit, ok := errors.AsType[*exec.ExitError](err); !ok || strconv.Itoa(exit.ExitCode()) != args[0] {
+		ts.Fatalf("got %v, want exit status %s", err, args[0])
+	}
+}
+
+func until(ts *testscript.TestScript, _ bool, args []string) {
+	want := regexp.MustCompile("(?m)" + args[0])
+	ts.Check(eventually(func() error {
+		err := ts.Exec(args[1], args[2:]...)
+		if want.MatchString(ts.ReadFile("stdout") + ts.ReadFile("stderr")) {
+			return nil
+		}
+		return cmp.Or(err, errors.New("no match"))
+	}))
+}
+
+func TestEveryCommandHasAnExample(t *testing.T) {
+	listed := regexp.MustCompile(`(?m)^  ([a-z]+) {2,}[A-Z]`)
+	var visit func(path ...string) int
+	visit = func(path ...string) int {
+		var help strings.Builder
+		if status := cli.Run(t.Context(), append(path, "--help"), nil, &help, &help); status != 0 || !strings.Contains(help.String(), "Examples:") {
+			t.Errorf("%v --help exits %d with:\n%s", path, status, &help)
+		}
+		visited := 1
+		for _, match := range listed.FindAllStringSubmatch(help.String(), -1) {
+			if name := match[1]; name != "help" && name != "completion" {
+				visited += visit(append(path, name)...)
+			}
+		}
+		return visited
+	}
+	if n := visit(); n < 20 {
+		t.Errorf("found only %d commands", n)
+	}
+}

@@ -1,0 +1,70 @@
+// Package relay runs a whole relay inside a Go program. It is what
+// "fedrelay serve" runs, over the same directory.
+package relay
+
+import (
+	"log/slog"
+	"net"
+
+	"github.com/fedrelay/fedrelay/conflict"
+	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/node"
+	"github.com/fedrelay/fedrelay/relay/client"
+)
+
+// Option changes how Open runs a relay.
+type Option func(*options)
+
+type options struct{ node node.Options }
+
+// WithLogger sets where changes of state are logged. The default is [slog.Default].
+func WithLogger(log *slog.Logger) Option { return func(o *options) { o.node.Log = log } }
+
+// WithMerge registers a merge for the collections that name it. Every member
+// must register the same one; [conflict.CheckMerge] tests that it obeys the laws.
+func WithMerge(name string, merge conflict.Merge) Option {
+	return func(o *options) { o.node.Merges[name] = merge }
+}
+
+// Restored says that the directory was put back from an older copy. Each
+// collection then catches up with its members before it serves applications.
+func Restored() Option { return func(o *options) { o.node.Restored = true } }
+
+// Relay is a running relay.
+type Relay struct {
+	node   *node.Node
+	client *client.Client
+}
+
+// Open starts the relay in dir, and returns once it serves. It fails if that
+// relay is running already.
+//
+// If a write to its disk fails, the relay ends the process, as nothing after
+// that could be trusted.
+func Open(dir string, opts ...Option) (*Relay, error) {
+	o := options{node.Options{Log: slog.Default(), Merges: map[string]conflict.Merge{}}}
+	for _, opt := range opts {
+		opt(&o)
+	}
+	n, err := node.Open(host.System(), dir, o.node)
+	if err != nil {
+		return nil, err
+	}
+	return &Relay{n, client.New(n.Transport())}, nil
+}
+
+// Client calls the relay from inside the process, with no socket and no token.
+func (r *Relay) Client() *client.Client { return r.client }
+
+// Reload reads peers/ and collections/ again. If a file is broken, the old
+// configuration stays in force.
+func (r *Relay) Reload() error { return r.node.Reload() }
+
+// APIAddr returns the TCP address of the API.
+func (r *Relay) APIAddr() net.Addr { return r.node.APIAddr() }
+
+// LinkAddr returns the UDP address that peers dial.
+func (r *Relay) LinkAddr() net.Addr { return r.node.LinkAddr() }
+
+// Close stops the relay and waits for it. Calls in progress fail with UNAVAILABLE.
+func (r *Relay) Close() error { return r.node.Close() }
