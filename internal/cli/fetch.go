@@ -37,6 +37,7 @@ type fetcher struct {
 	mailbox       string
 	lines, follow bool
 	left          uint64 // how many more to fetch
+	buffer        bytes.Buffer
 
 	// Receipts of messages that are leased: those that were written out, and
 	// those that could not be.
@@ -146,11 +147,12 @@ func (f *fetcher) settle(ctx context.Context) error {
 
 // write returns how many of the deliveries it has written out in full.
 func (f *fetcher) write(ctx context.Context, deliveries []*apiv1.Delivery) (int, error) {
-	var text bytes.Buffer
+	text := &f.buffer
+	text.Reset()
 	ends := make([]int, len(deliveries))
 	for i, d := range deliveries {
 		if f.app.json {
-			if err := json.NewEncoder(&text).Encode(toObject(d)); err != nil {
+			if err := json.NewEncoder(text).Encode(toObject(d)); err != nil {
 				return 0, err
 			}
 		} else {

@@ -265,3 +265,11 @@ func TestSendNamesTheLineAtFault(t *testing.T) {
 		a.await(t, func(d depths) bool { return d.Queued == c.queued })
 	}
 }
+
+func TestAnIDThatIsNotTextIsWrongUsage(t *testing.T) {
+	a, _ := pair(t)
+	err := a.try(t, strings.NewReader("x"), io.Discard, "send", "b.example", "m", "--id", "\xff")
+	if err == nil || !strings.Contains(err.Error(), "exit status 2: fedrelay: an argument is not UTF-8") {
+		t.Errorf("got %v", err)
+	}
+}

@@ -13,6 +13,7 @@ import (
 
 	"connectrpc.com/connect/v2"
 	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/keys"
@@ -101,7 +102,7 @@ func (a *app) pin(path string) (*tls.Config, error) {
 
 // call makes a call, and repeats it within the session's patience if the relay
 // has gone away. Every call is idempotent, by an id or by nature.
-func call[Req, Res any](ctx context.Context, s *session, method func(context.Context, Req) (Res, error), req Req) (Res, error) {
+func call[Req, Res proto.Message](ctx context.Context, s *session, method func(context.Context, Req) (Res, error), req Req) (Res, error) {
 	var away time.Time
 	for {
 		attempt, cancel := context.WithTimeout(ctx, callTimeout)
@@ -112,6 +113,9 @@ func call[Req, Res any](ctx context.Context, s *session, method func(context.Con
 			return res, nil
 		}
 		if away.IsZero() {
+			if _, err := proto.Marshal(req); err != nil {
+				return res, usagef("an argument is not UTF-8; only payloads and values may be any bytes")
+			}
 			away = time.Now()
 			if s.answered && s.patience > 0 && isAway(err) && ctx.Err() == nil {
 				s.app.note("the relay has gone away; waiting for it")
