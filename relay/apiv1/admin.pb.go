@@ -469,11 +469,16 @@ func (x *CollectionStatus) GetWaitingFor() []string {
 type MemberStatus struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Domain string                 `protobuf:"bytes,1,opt,name=domain,proto3" json:"domain,omitempty"`
-	State  string                 `protobuf:"bytes,2,opt,name=state,proto3" json:"state,omitempty"`
+	// connected, full, refusing, mismatch, unreachable or not-a-peer.
+	State string `protobuf:"bytes,2,opt,name=state,proto3" json:"state,omitempty"`
 	// How many changes of this replica the member has yet to acknowledge.
 	Lag uint64 `protobuf:"varint,3,opt,name=lag,proto3" json:"lag,omitempty"`
 	// What stands in the way, such as POLICY_MISMATCH and the setting that differs.
-	Problem       string `protobuf:"bytes,4,opt,name=problem,proto3" json:"problem,omitempty"`
+	Problem string `protobuf:"bytes,4,opt,name=problem,proto3" json:"problem,omitempty"`
+	// How far this replica has applied the member's feed, in the member's change
+	// numbers. A recovery waits until `received` has reached `offered`.
+	Received      uint64 `protobuf:"varint,5,opt,name=received,proto3" json:"received,omitempty"`
+	Offered       uint64 `protobuf:"varint,6,opt,name=offered,proto3" json:"offered,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -534,6 +539,20 @@ func (x *MemberStatus) GetProblem() string {
 		return x.Problem
 	}
 	return ""
+}
+
+func (x *MemberStatus) GetReceived() uint64 {
+	if x != nil {
+		return x.Received
+	}
+	return 0
+}
+
+func (x *MemberStatus) GetOffered() uint64 {
+	if x != nil {
+		return x.Offered
+	}
+	return 0
 }
 
 type Incident struct {
@@ -927,12 +946,14 @@ const file_fedrelay_v1_admin_proto_rawDesc = "" +
 	"disk_bytes\x18\a \x01(\x04R\tdiskBytes\x123\n" +
 	"\amembers\x18\b \x03(\v2\x19.fedrelay.v1.MemberStatusR\amembers\x12\x1f\n" +
 	"\vwaiting_for\x18\t \x03(\tR\n" +
-	"waitingFor\"h\n" +
+	"waitingFor\"\x9e\x01\n" +
 	"\fMemberStatus\x12\x16\n" +
 	"\x06domain\x18\x01 \x01(\tR\x06domain\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x10\n" +
 	"\x03lag\x18\x03 \x01(\x04R\x03lag\x12\x18\n" +
-	"\aproblem\x18\x04 \x01(\tR\aproblem\"\xc4\x01\n" +
+	"\aproblem\x18\x04 \x01(\tR\aproblem\x12\x1a\n" +
+	"\breceived\x18\x05 \x01(\x04R\breceived\x12\x18\n" +
+	"\aoffered\x18\x06 \x01(\x04R\aoffered\"\xc4\x01\n" +
 	"\bIncident\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x18\n" +
 	"\asubject\x18\x02 \x01(\tR\asubject\x12\x16\n" +

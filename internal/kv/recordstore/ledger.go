@@ -1,0 +1,113 @@
+package recordstore
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"path/filepath"
+	"slices"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/conflict"
+	"github.com/fedrelay/fedrelay/internal/keys"
+	"github.com/fedrelay/fedrelay/internal/kv"
+	"github.com/fedrelay/fedrelay/tombstones"
+)
+
+// The tables of a ledger's store.
+const (
+	markTable      = "m" // one row
+	tombstoneTable = "t" // by key id
+)
+
+// ledgerStore is a [tombstones.Store].
+type ledgerStore struct {
+	kv    *kv.Store
+	names *keys.MAC
+}
+
+func (l *ledgerStore) Mark(context.Context) (mark tombstones.Mark, err error) {
+	err = l.kv.View(func(tx *kv.Tx) error {
+		if b, ok := tx.Get(kv.Key(markTable)); ok {
+			f := tx.Fields(b)
+			mark = tombstones.Mark{Epoch: f.Uint(), Change: f.Uint()}
+		}
+		return nil
+	})
+	return mark, err
+}
+
+func (l *ledgerStore) Record(_ context.Context, page []conflict.Entry, mark tombstones.Mark) error {
+	return l.kv.Update(func(tx *kv.Tx) error {
+		var row kv.Row
+		for _, e := range page {
+			key := named(l.names, tombstoneTable, e.ID[:])
+			var old conflict.Entry
+			if b, ok := tx.Get(key); ok {
+				old = decodeRecord(tx.Fields(b))[0]
+			}
+			if tombstones.Supersedes(e, old) {
+				row = encodeRecord(row[:0], conflict.Record{e})
+				tx.Set(key, row)
+			}
+		}
+		tx.Set(kv.Key(markTable), kv.Row{}.Uint(mark.Epoch).Uint(mark.Change))
+		return nil
+	})
+}
+
+func (l *ledgerStore) Each(ctx context.Context, fn func([]conflict.Entry) error) error {
+	for next := kv.Key(tombstoneTable); next != nil; {
+		var page []conflict.Entry
+		err := l.kv.View(func(tx *kv.Tx) error {
+			from := next
+			next = nil
+			for key, value := range tx.Scan(from, kv.PrefixEnd(kv.Key(tombstoneTable))) {
+				if len(page) == ledgerPage {
+					next = bytes.Clone(key)
+					break
+				}
+				page = append(page, decodeRecord(tx.Fields(value))[0])
+			}
+			return ctx.Err()
+		})
+		if err == nil && len(page) > 0 {
+			err = fn(page)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// RebuildLedger copies into the ledger the tombstones of every collection that
+// has a store on disk, configured or not, and returns their names. The relay
+// must be stopped. A store that fails does not keep it from the others.
+func (o Opener) RebuildLedger(ctx context.Context, disk vfs.FS) (rebuilt []string, err error) {
+	names, err := disk.List(filepath.Join(o.Data, "collections"))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	slices.Sort(names)
+	var failures []error
+	for _, name := range names {
+		if config.CheckCollectionName(name) != nil {
+			continue
+		}
+		records, ledger, err := o.Open(name)
+		if err == nil {
+			err = tombstones.Rebuild(ctx, ledger, records)
+		}
+		if err != nil {
+			failures = append(failures, fmt.Errorf("collection %s: %w", name, err))
+			continue
+		}
+		rebuilt = append(rebuilt, name)
+	}
+	return rebuilt, errors.Join(failures...)
+}

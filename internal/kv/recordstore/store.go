@@ -1,0 +1,146 @@
+// Package recordstore keeps a collection, and its deletion ledger, in the
+// Pebble engine.
+//
+// A record is stored in the feed, under the number of its latest change, and
+// found through a small index. Values are thus written and shipped in key order,
+// and the keys that land at random carry no more than a digest needs.
+package recordstore
+
+import (
+	"context"
+	"path/filepath"
+	"time"
+
+	"github.com/fedrelay/fedrelay/internal/history"
+	"github.com/fedrelay/fedrelay/internal/keys"
+	"github.com/fedrelay/fedrelay/internal/kv"
+	"github.com/fedrelay/fedrelay/internal/replica"
+	"github.com/fedrelay/fedrelay/tombstones"
+)
+
+// The tables of a collection's store.
+const (
+	summaryTable   = "s" // one row
+	feedTable      = "f" // by change number: a record
+	indexTable     = "k" // by owner, bucket and key id: where in the feed it is
+	digestTable    = "d" // by owner and first digit of the bucket: 16 digests
+	usageTable     = "u" // by owner: bytes
+	journalTable   = "j" // by change number: a tombstone that the ledger may lack
+	operationTable = "o" // by operation id: its results
+	expiryTable    = "x" // in order of commit: what a transaction left to forget
+	cursorTable    = "c" // by domain
+	provenTable    = "p" // by domain
+)
+
+// Opener opens the stores of a relay's collections.
+type Opener struct {
+	Engine *kv.Engine
+	Ring   *keys.Ring
+	Now    func() time.Time
+	// Data and Ledger are the relay's two directories.
+	Data, Ledger string
+}
+
+// Open is [replica.Config.Open].
+func (o Opener) Open(collection string) (replica.Store, tombstones.Store, error) {
+	subject := "collections/" + collection
+	records, err := o.Engine.Store(subject, filepath.Join(o.Data, subject))
+	if err != nil {
+		return nil, nil, err
+	}
+	ledger, err := o.Engine.Store("ledger/"+subject, filepath.Join(o.Ledger, subject))
+	if err != nil {
+		return nil, nil, err
+	}
+	names := o.Ring.MAC("names " + subject)
+	return &store{kv: records, names: names, now: o.Now}, &ledgerStore{kv: ledger, names: names}, nil
+}
+
+// store is a [replica.Store].
+type store struct {
+	kv      *kv.Store
+	names   *keys.MAC
+	now     func() time.Time
+	changed replica.Signal
+}
+
+// summary is the row that every transaction reads.
+type summary struct {
+	replica.State
+	// The journal has been dropped up to trimmed.
+	trimmed uint64
+	// The expiry table runs from oldest up to, but not including, next.
+	oldest, next   uint64
+	operationBytes int64
+}
+
+func readSummary(tx *kv.Tx) (s summary) {
+	if b, ok := tx.Get(kv.Key(summaryTable)); ok {
+		f := tx.Fields(b)
+		s.Head.Change, s.LastDeletion, s.trimmed = f.Uint(), f.Uint(), f.Uint()
+		s.Records, s.Tombstones, s.Bytes, s.Traits = f.Uint(), f.Uint(), f.Int(), replica.Traits(f.Uint())
+		s.oldest, s.next, s.operationBytes = f.Uint(), f.Uint(), f.Int()
+		for s.Recovery.Active = f.Bool(); f.More(); {
+			s.Recovery.Supplied = append(s.Recovery.Supplied, f.Text())
+		}
+	}
+	s.Head.Epoch = tx.Position().Epoch
+	if tx.Doubted() { // A new loss starts the recovery afresh.
+		s.Recovery = replica.Recovery{Active: true}
+	}
+	return s
+}
+
+// write also turns the engine's doubt into the recovery that s shows for it.
+func (s *summary) write(tx *kv.Tx) {
+	row := kv.Row{}.Uint(s.Head.Change).Uint(s.LastDeletion).Uint(s.trimmed).
+		Uint(s.Records).Uint(s.Tombstones).Int(s.Bytes).Uint(uint64(s.Traits)).
+		Uint(s.oldest).Uint(s.next).Int(s.operationBytes).Bool(s.Recovery.Active)
+	for _, domain := range s.Recovery.Supplied {
+		row = row.Text(domain)
+	}
+	tx.Set(kv.Key(summaryTable), row)
+	tx.SetDoubted(false)
+}
+
+// view runs fn on a snapshot, and returns the snapshot's state.
+func (s *store) view(fn func(*kv.Tx) error) (state replica.State, err error) {
+	err = s.kv.View(func(tx *kv.Tx) error {
+		state = readSummary(tx).State
+		return fn(tx)
+	})
+	return state, err
+}
+
+// named returns the key of a row that is found by a name which must not show.
+func named(names *keys.MAC, table string, name []byte) []byte {
+	sum := names.Sum([]byte(table), name)
+	return append(append(make([]byte, 0, len(table)+len(sum)), table...), sum[:]...)
+}
+
+func (s *store) State(context.Context) (replica.State, error) {
+	return s.view(func(*kv.Tx) error { return nil })
+}
+
+func (s *store) Member(_ context.Context, domain string) (m replica.Member, err error) {
+	err = s.kv.View(func(tx *kv.Tx) error {
+		if b, ok := tx.Get(named(s.names, cursorTable, []byte(domain))); ok {
+			f := tx.Fields(b)
+			m.Cursor = replica.Cursor{Position: f.Bytes(), Change: f.Uint(), Claimed: f.Bool(), Granted: f.Bool(), Refused: f.Uint()}
+		}
+		if b, ok := tx.Get(named(s.names, provenTable, []byte(domain))); ok {
+			m.Proven = tx.Fields(b).Uint()
+		}
+		return nil
+	})
+	return m, err
+}
+
+func (s *store) Witness(_ context.Context, p history.Position, source string) (bool, error) {
+	return s.kv.Witness(p, source)
+}
+
+func (s *store) Changed() <-chan struct{} { return s.changed.Next() }
+func (s *store) CheckSpace() error        { return s.kv.CheckSpace() }
+func (s *store) Signer() history.Signer   { return s.kv.Signer() }
+func (s *store) DiskBytes() int64         { return s.kv.DiskBytes() }

@@ -1,0 +1,163 @@
+package replica
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/fedrelay/fedrelay/internal/history"
+	"github.com/fedrelay/fedrelay/internal/incident"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/relay/apiv1"
+)
+
+// BeginRecovery durably puts every configured collection into recovery. It is
+// for a relay that knows that it was wiped or restored, after Configure and
+// before it serves.
+func (s *Set) BeginRecovery(ctx context.Context) error {
+	for _, c := range s.all() {
+		_, err := c.commit(ctx, func(tx Tx) error {
+			tx.SetRecovery(Recovery{Active: true})
+			return nil
+		})
+		if err == nil {
+			err = c.reviewRecovery(ctx)
+		}
+		if err != nil && refusal.ReasonOf(err) != refusal.Quarantined {
+			return fmt.Errorf("begin the recovery of collection %s: %w", c.name, err)
+		}
+	}
+	return nil
+}
+
+// Recover ends a collection's recovery on the operator's word. It does nothing
+// to a collection that is ready.
+func (s *Set) Recover(ctx context.Context, req *apiv1.RecoverCollectionRequest) (*apiv1.RecoverCollectionResponse, error) {
+	c, p, err := s.lookup(req.GetCollection())
+	if err != nil {
+		return nil, err
+	}
+	if err := c.advanceRecovery(ctx, p, func(Recovery) bool { return true }); err != nil {
+		return nil, err
+	}
+	return &apiv1.RecoverCollectionResponse{}, nil
+}
+
+// waitingFor returns the members whose feeds r has yet to apply.
+func (r Recovery) waitingFor(p *plan) []string {
+	if !r.Active {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(p.peers), func(domain string) bool { return slices.Contains(r.Supplied, domain) })
+}
+
+// mayEnd reports whether a recovery that has lasted so long has had enough.
+func (r Recovery) mayEnd(p *plan, lasted time.Duration) bool {
+	if len(r.waitingFor(p)) == 0 {
+		return true
+	}
+	// A reader gives back only this domain's own entries, which is everything
+	// only if nobody else writes.
+	soleWriter := len(p.owners) == 1 && p.writes(p.self)
+	return lasted >= p.RecoveryTimeout && slices.ContainsFunc(r.Supplied, func(domain string) bool {
+		return p.sharedWith(domain) && (soleWriter || p.writes(domain))
+	})
+}
+
+func (r Recovery) refusal(p *plan) *refusal.Error {
+	return refusal.Errorf(refusal.Recovering,
+		"collection %s may have lost writes, and takes only deletes until it has heard from %s; try again, or see \"fedrelay status\"",
+		p.Name, strings.Join(r.waitingFor(p), ", "))
+}
+
+// reviewRecovery ends a recovery if it may end. It is called whenever that can
+// have become true, or a recovery can have begun.
+func (c *collection) reviewRecovery(ctx context.Context) error {
+	p := c.plan()
+	if p == nil {
+		return nil
+	}
+	return c.advanceRecovery(ctx, p, func(r Recovery) bool { return r.mayEnd(p, c.recoveringFor()) })
+}
+
+// advanceRecovery notes the members that have supplied a recovery, if there is
+// one, and ends it if mayEnd says so.
+func (c *collection) advanceRecovery(ctx context.Context, p *plan, mayEnd func(Recovery) bool) error {
+	var ended bool
+	var missed []string
+	_, err := c.commit(ctx, func(tx Tx) error {
+		before := tx.State().Recovery
+		if !before.Active {
+			return nil
+		}
+		supplied := slices.Concat(before.Supplied, c.suppliers())
+		slices.Sort(supplied)
+		r := Recovery{Active: true, Supplied: slices.Compact(supplied)}
+		if ended = mayEnd(r); ended {
+			missed, r = r.waitingFor(p), Recovery{}
+		}
+		if ended || len(r.Supplied) > len(before.Supplied) {
+			tx.SetRecovery(r)
+		}
+		c.timeRecovery(r.Active)
+		return nil
+	})
+	if err != nil || !ended {
+		return err
+	}
+	c.cfg.Log.Info("collection recovered", "collection", c.name)
+	if len(missed) > 0 {
+		c.cfg.Incidents.Raise(c.incident(incident.Rollback, "incomplete recovery"), fmt.Sprintf(
+			"recovery ended without %s: deletions still hold, but a value may be older than it was until they return",
+			strings.Join(missed, ", ")))
+	}
+	return nil
+}
+
+// timeRecovery starts or stops the clock of recovery_timeout. It is not the wall
+// clock, whose jumps must not cut a recovery short, so a restart starts it anew.
+func (c *collection) timeRecovery(active bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case !active:
+		c.recoveringSince = time.Time{}
+	case c.recoveringSince.IsZero():
+		c.recoveringSince = time.Now()
+		c.cfg.Log.Info("collection recovering", "collection", c.name)
+		c.rescheduled.Notify()
+	}
+}
+
+func (c *collection) recoveringFor() time.Duration {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.recoveringSince.IsZero() {
+		return 0
+	}
+	return time.Since(c.recoveringSince)
+}
+
+// resume returns the change number in a cursor that source shows, if this store
+// issued it and still has that history. If it has lost it, a recovery begins.
+func (c *collection) resume(ctx context.Context, cursor []byte, source string) (change uint64, ok bool, err error) {
+	at, issued := c.store.Signer().Verify(cursor)
+	if !issued {
+		return 0, false, nil
+	}
+	lost, err := c.store.Witness(ctx, at, source)
+	switch {
+	case err != nil:
+		return 0, false, err
+	case lost:
+		return 0, false, c.reviewRecovery(ctx)
+	}
+	return at.Change, true, nil
+}
+
+// cursor signs the position of a change that a snapshot in state had.
+func (c *collection) cursor(state State, change uint64) []byte {
+	return c.store.Signer().Sign(history.Position{Epoch: state.Head.Epoch, Change: change})
+}

@@ -1,0 +1,72 @@
+package replica
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/fedrelay/fedrelay/relay/apiv1"
+)
+
+// Status describes each collection, in order of name.
+func (s *Set) Status() []*apiv1.CollectionStatus {
+	var all []*apiv1.CollectionStatus
+	for _, c := range s.all() {
+		if p := c.plan(); p != nil {
+			all = append(all, c.status(s.life, p))
+		}
+	}
+	return all
+}
+
+func (c *collection) status(ctx context.Context, p *plan) *apiv1.CollectionStatus {
+	state, err := c.state(ctx)
+	status := &apiv1.CollectionStatus{
+		Name: c.name, State: "ready", Policy: p.Policy,
+		Records: state.Records, Tombstones: state.Tombstones, Bytes: uint64(state.Bytes),
+		DiskBytes: uint64(c.store.DiskBytes()), WaitingFor: state.Recovery.waitingFor(p),
+	}
+	if err != nil {
+		status.State = "quarantined"
+	} else if state.Recovery.Active {
+		status.State = "recovering"
+	}
+	for _, domain := range p.others {
+		status.Members = append(status.Members, c.memberStatus(ctx, p, domain, state.Head.Change))
+	}
+	return status
+}
+
+func (c *collection) memberStatus(ctx context.Context, p *plan, domain string, head uint64) *apiv1.MemberStatus {
+	m := &apiv1.MemberStatus{Domain: domain, State: "unreachable"}
+	if !slices.Contains(p.peers, domain) {
+		m.State = "not-a-peer"
+		return m
+	}
+	var s standing
+	if k := c.contact(domain); k != nil {
+		s = k.look()
+	}
+	m.Problem, m.Received, m.Offered = s.problem, s.received, s.offered
+	switch {
+	case s.mismatch:
+		m.State = "mismatch"
+	case s.problem != "":
+		m.State = "refusing"
+	case s.plan == nil:
+	case s.full:
+		m.State, m.Problem = "full", "COLLECTION_FULL: it has no room, so values wait and only deletions get through"
+	case s.refused > 0:
+		m.State, m.Problem = "refusing", fmt.Sprintf("FORBIDDEN: it has refused %d entries as beyond this domain's authority", s.refused)
+	default:
+		m.State = "connected"
+	}
+	// A reader has nothing of its own that a member could be waiting for.
+	if p.writes(p.self) {
+		if !s.known {
+			s.acked = c.proven(ctx, domain)
+		}
+		m.Lag = head - min(head, s.acked)
+	}
+	return m
+}
