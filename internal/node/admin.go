@@ -9,7 +9,6 @@ import (
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
-	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
 )
 
 // Reload reads peers/ and collections/ again, with the defaults for them. If
@@ -27,6 +26,9 @@ func (n *Node) Reload() error {
 	if cfg.Domain != n.config.Domain {
 		return refusal.Errorf(refusal.Invalid, "relay.toml now names the domain %s, and this relay runs as %s; change it back", cfg.Domain, n.config.Domain)
 	}
+	if err := n.configureRecords(cfg); err != nil {
+		return err
+	}
 	if err := n.network.Configure(cfg.Peers); err != nil {
 		return err
 	}
@@ -35,10 +37,7 @@ func (n *Node) Reload() error {
 }
 
 // admin implements AdminService.
-type admin struct {
-	*Node
-	apiv1connect.UnimplementedAdminServiceHandler
-}
+type admin struct{ *Node }
 
 func (a admin) Reload(context.Context, *apiv1.ReloadRequest) (*apiv1.ReloadResponse, error) {
 	if err := a.Node.Reload(); err != nil {
@@ -49,7 +48,7 @@ func (a admin) Reload(context.Context, *apiv1.ReloadRequest) (*apiv1.ReloadRespo
 
 func (a admin) Status(context.Context, *apiv1.StatusRequest) (*apiv1.StatusResponse, error) {
 	key, _ := a.identity.Public().(ed25519.PublicKey)
-	status := &apiv1.StatusResponse{Domain: a.config.Domain, Key: config.FormatKey(key)}
+	status := &apiv1.StatusResponse{Domain: a.config.Domain, Key: config.FormatKey(key), Collections: a.records.Status()}
 	for _, p := range a.network.Peers() {
 		status.Peers = append(status.Peers, p.Status())
 	}

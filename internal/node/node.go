@@ -2,7 +2,6 @@
 package node
 
 import (
-	"context"
 	"crypto/ed25519"
 	"errors"
 	"log/slog"
@@ -23,10 +22,9 @@ import (
 	"github.com/fedrelay/fedrelay/internal/kv/localstore"
 	"github.com/fedrelay/fedrelay/internal/kv/peerstore"
 	"github.com/fedrelay/fedrelay/internal/mail"
+	"github.com/fedrelay/fedrelay/internal/replica"
 	"github.com/fedrelay/fedrelay/internal/server"
-	"github.com/fedrelay/fedrelay/internal/wire"
 	"github.com/fedrelay/fedrelay/peers"
-	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
 )
 
 // Options are what a relay needs beyond its directory.
@@ -51,6 +49,7 @@ type Node struct {
 	identity  ed25519.PrivateKey
 	incidents *incident.Log
 	engine    *kv.Engine
+	records   *replica.Set
 	network   *peers.Network
 	server    *server.Server
 	apiAddr   net.Addr
@@ -103,6 +102,9 @@ func (n *Node) start(o Options) (err error) {
 	if err := n.openStorage(o, metrics); err != nil {
 		return err
 	}
+	if err := n.openRecords(o); err != nil {
+		return err
+	}
 
 	var listener net.Listener
 	if h.Listen != nil {
@@ -117,7 +119,7 @@ func (n *Node) start(o Options) (err error) {
 		Host: h, Domain: cfg.Domain, Listen: cfg.Listen, Identity: n.identity, Ring: n.ring,
 		Incidents: n.incidents, Log: n.log,
 		Store: n.peerStore, Arrived: waiters.Arrived,
-		Replicate: func(context.Context, wire.Link) error { return nil },
+		Replicate: n.records.ServeLink,
 	}, cfg.Peers)
 	if err != nil {
 		if listener != nil {
@@ -128,7 +130,7 @@ func (n *Node) start(o Options) (err error) {
 	n.closers = append(n.closers, n.network.Close)
 
 	n.server = server.New(server.Config{
-		Messages: mail.New(n.network, waiters), Records: apiv1connect.UnimplementedRecordServiceHandler{}, Admin: admin{Node: n},
+		Messages: mail.New(n.network, waiters), Records: n.records, Admin: admin{n},
 		Token: token, Registry: metrics, Log: n.log, Now: h.Now,
 	})
 	n.closers = append(n.closers, n.server.Close)

@@ -1,0 +1,51 @@
+package node
+
+import (
+	"context"
+	"maps"
+	"path/filepath"
+	"slices"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/kv/recordstore"
+	"github.com/fedrelay/fedrelay/internal/replica"
+	"github.com/fedrelay/fedrelay/relay/apiv1"
+)
+
+// openRecords opens the collections, and puts them into recovery if the relay
+// was restored. It must come before anything is served.
+func (n *Node) openRecords(o Options) error {
+	h, paths := n.host, n.config.Paths
+	stores := recordstore.Opener{Engine: n.engine, Ring: n.ring, Now: h.Now, Data: paths.Data, Ledger: paths.Ledger}
+	n.records = replica.New(replica.Config{
+		Host: h, Domain: n.config.Domain, Ring: n.ring, Incidents: n.incidents, Log: n.log,
+		Merges: o.Merges, Open: stores.Open,
+	})
+	n.closers = append(n.closers, func() error { n.records.Close(); return nil })
+	if err := n.configureRecords(n.config); err != nil {
+		return err
+	}
+	marker := filepath.Join(paths.Ledger, restoredFile)
+	if restored, err := h.Exists(marker); err != nil || !restored {
+		return err
+	}
+	if err := n.records.BeginRecovery(context.Background()); err != nil {
+		return err
+	}
+	if err := h.FS.Remove(marker); err != nil {
+		return err
+	}
+	return h.SyncDir(paths.Ledger)
+}
+
+func (n *Node) configureRecords(cfg *config.Relay) error {
+	return n.records.Configure(cfg.Collections, slices.Collect(maps.Keys(cfg.Peers)))
+}
+
+func (a admin) VerifyCollection(ctx context.Context, req *apiv1.VerifyCollectionRequest) (*apiv1.VerifyCollectionResponse, error) {
+	return a.records.Verify(ctx, req)
+}
+
+func (a admin) RecoverCollection(ctx context.Context, req *apiv1.RecoverCollectionRequest) (*apiv1.RecoverCollectionResponse, error) {
+	return a.records.Recover(ctx, req)
+}
