@@ -1,0 +1,71 @@
+package check
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/fedrelay/fedrelay/relay/apiv1"
+)
+
+type incident struct{ relay, kind, subject string }
+
+func (j *judge) status(c *call, status *apiv1.StatusResponse) {
+	j.final[c.relay] = status
+	for _, p := range status.GetPeers() {
+		if p.GetQueued() > j.settings.QueueMaxMessages {
+			j.report("P8", "bound", "#%d: %s has %d messages queued for %s", c.end, c.relay, p.GetQueued(), p.GetDomain())
+		}
+		if j.spared(c.relay, p.GetDomain()) && j.elapsed(0, c.start) >= grace && p.GetState() != "connected" {
+			j.report("P3", "bystander", "#%d: %s shows %s as %s, and nothing was done to either", c.end, c.relay, p.GetDomain(), p.GetState())
+		}
+		if c.start > j.audited && p.GetQueued()+p.GetInbox() > 0 {
+			j.report("P2", "stuck", "#%d: %s still has %d messages for %s, and %d from it", c.end, c.relay, p.GetQueued(), p.GetDomain(), p.GetInbox())
+		}
+	}
+	for _, shown := range status.GetIncidents() {
+		in := incident{c.relay, shown.GetKind(), shown.GetSubject()}
+		if len(j.raised[in]) == 0 && !j.explains(in, c.end) {
+			j.report("P1", "false alarm", "#%d: nothing explains the %s incident at %s about %s: %s", c.end, in.kind, c.relay, in.subject, shown.GetDetail())
+		}
+		j.raised[in] = append(j.raised[in], c.end)
+	}
+}
+
+func (j *judge) spared(a, b string) bool {
+	return slices.Contains(j.settings.Spared, a) && slices.Contains(j.settings.Spared, b)
+}
+
+// explains reports whether what had been done by a moment can cause an incident.
+// A power cut causes none: it takes nothing that anyone was told of.
+func (j *judge) explains(in incident, by Moment) bool {
+	kind, name, _ := strings.Cut(in.subject, "/")
+	collection := j.settings.Collections[name]
+	switch {
+	case in.kind == "rollback":
+		return j.wasRolledBack(in.relay, 0, by) || (kind == "peers" && j.wasRolledBack(name, 0, by))
+	case kind != "collections":
+		return false
+	case in.kind == "unauthorized":
+		return collection.Usurper != ""
+	case in.kind == "replication", in.kind == "resurrection":
+		return collection.Usurper != "" || slices.ContainsFunc(collection.members(), func(m string) bool { return j.wasRolledBack(m, 0, by) })
+	default:
+		return false
+	}
+}
+
+// told reports whether a relay showed an incident after a moment.
+func (j *judge) told(in incident, after Moment) bool {
+	shown := j.raised[in]
+	return len(shown) > 0 && shown[len(shown)-1] > after
+}
+
+// peer returns what a relay last said of a peer.
+func (j *judge) peer(relay, domain string) *apiv1.PeerStatus {
+	for _, p := range j.final[relay].GetPeers() {
+		if p.GetDomain() == domain {
+			return p
+		}
+	}
+	return nil
+}
