@@ -32,10 +32,12 @@ func (s *Store) openDB() error {
 	options := s.options()
 	options.ErrorIfNotExists = true
 	db, err := pebble.Open(s.dir, options)
-	if pebble.IsCorruptionError(err) || errors.Is(err, pebble.ErrDBDoesNotExist) {
-		return s.quarantine(err)
-	} else if err != nil {
+	// Pebble marks only some damage as corruption, so it is the machine's
+	// troubles that are told apart: no space, no descriptors, no permission.
+	if errno, ok := errors.AsType[syscall.Errno](err); ok && errno != syscall.ENOENT && !pebble.IsCorruptionError(err) {
 		return s.unavailable(err)
+	} else if err != nil {
+		return s.quarantine(err)
 	}
 	if err := s.load(db); err != nil {
 		return errors.Join(s.quarantine(err), db.Close())
