@@ -1,0 +1,118 @@
+package lab
+
+import (
+	"cmp"
+	"errors"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// maxTrainsInFlight bounds one direction of a link. Past it the socket's
+	// buffer fills, and the kernel drops packets as a router would.
+	maxTrainsInFlight = 1 << 15
+	socketBufferBytes = 16 << 20 // The kernel lowers it to what is allowed.
+)
+
+// Conditions are what a link does to each datagram, in either direction.
+type Conditions struct {
+	// Delay is half of the round trip.
+	Delay time.Duration
+	// Loss is the chance of being dropped; 1 cuts the link.
+	Loss float64
+}
+
+// Link is a UDP proxy between two addresses. Each end knows the other by a
+// socket of the link, so both may dial.
+type Link struct {
+	// A is where the second end reaches the first, and B the reverse.
+	A, B netip.AddrPort
+
+	conditions atomic.Pointer[Conditions]
+	bytes      atomic.Int64
+}
+
+// train is the datagrams of one system call, end to end. Passing them on whole
+// keeps the link from being what a benchmark measures.
+type train struct {
+	data []byte
+	size int // of each datagram but the last
+	due  time.Time
+}
+
+// NewLink joins the sockets at a and b.
+func (l *Lab) NewLink(a, b netip.AddrPort, c Conditions) (*Link, error) {
+	var carriers sync.WaitGroup
+	l.OnClose(func() error { carriers.Wait(); return nil }) // After the sockets close.
+	asA, errA := l.linkSocket()
+	asB, errB := l.linkSocket()
+	if err := errors.Join(errA, errB); err != nil {
+		return nil, err
+	}
+	link := &Link{A: AddressOf(asA), B: AddressOf(asB)}
+	link.Set(c)
+	carry := func(in, out *net.UDPConn, to netip.AddrPort) {
+		inFlight := make(chan train, maxTrainsInFlight)
+		carriers.Go(func() { link.receive(in, inFlight) })
+		carriers.Go(func() { deliver(inFlight, out, to) })
+	}
+	carry(asB, asA, b)
+	carry(asA, asB, a)
+	return link, nil
+}
+
+func (l *Lab) linkSocket() (*net.UDPConn, error) {
+	socket, err := l.Socket()
+	if err != nil {
+		return nil, err
+	}
+	_ = socket.SetReadBuffer(socketBufferBytes) // Some systems refuse, and keep their default.
+	return socket, receiveTrains(socket)
+}
+
+// Set changes the conditions, for the datagrams that enter from now on.
+func (l *Link) Set(c Conditions) { l.conditions.Store(&c) }
+
+// Bytes returns the UDP payload that both ends have sent, lost or not.
+func (l *Link) Bytes() int64 { return l.bytes.Load() }
+
+func (l *Link) receive(socket *net.UDPConn, inFlight chan<- train) {
+	defer close(inFlight)
+	buffer, control := make([]byte, 1<<16), make([]byte, 64)
+	for {
+		n, controlLen, _, _, err := socket.ReadMsgUDPAddrPort(buffer, control)
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil || n == 0 {
+			continue
+		}
+		c, size := l.conditions.Load(), cmp.Or(datagramSize(control[:controlLen]), n)
+		l.bytes.Add(int64(n))
+		kept := make([]byte, 0, n)
+		for datagram := range slices.Chunk(buffer[:n], size) {
+			if rand.Float64() >= c.Loss { //nolint:gosec // No secret.
+				kept = append(kept, datagram...)
+			}
+		}
+		if len(kept) > 0 {
+			inFlight <- train{kept, size, time.Now().Add(c.Delay)}
+		}
+	}
+}
+
+func deliver(inFlight <-chan train, socket *net.UDPConn, to netip.AddrPort) {
+	for t := range inFlight {
+		time.Sleep(time.Until(t.due))
+		var control []byte
+		if len(t.data) > t.size {
+			control = trainControl(t.size)
+		}
+		_, _, _ = socket.WriteMsgUDPAddrPort(t.data, control, to) // A failure is one more loss.
+	}
+}
