@@ -25,12 +25,15 @@ const (
 	headerBytes = 4
 	compressed  = 1 << 31 // in the header, whose other bits are the length
 
+	firstReadBytes   = 64 << 10
 	minCompressBytes = 1 << 10
 	maxPlainFrames   = 64
 )
 
 // ErrProtocol marks what no correct peer sends.
 var ErrProtocol = errors.New("protocol violation")
+
+var errCutShort = Violation("a frame is cut short")
 
 // Violation returns an error that is ErrProtocol.
 func Violation(format string, args ...any) error {
@@ -136,7 +139,9 @@ func (s *Stream) worthTrying(size int) bool {
 // it guards is allocated. At the end of the stream the error is io.EOF.
 func (s *Stream) Read(m proto.Message) error {
 	var prefix [headerBytes]byte
-	if _, err := io.ReadFull(s.in, prefix[:]); err != nil {
+	if _, err := io.ReadFull(s.in, prefix[:]); errors.Is(err, io.ErrUnexpectedEOF) {
+		return errCutShort
+	} else if err != nil {
 		return err
 	}
 	header := binary.BigEndian.Uint32(prefix[:])
@@ -144,14 +149,12 @@ func (s *Stream) Read(m proto.Message) error {
 	if size > s.limit {
 		return Violation("a frame of %d bytes is over the limit of %d", size, s.limit)
 	}
-	buffer := s.codec.buffer(size)
+	buffer := s.codec.buffer(0)
 	defer s.codec.buffers.Put(buffer)
-	body := (*buffer)[:size]
-	if _, err := io.ReadFull(s.in, body); errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
-		return Violation("a frame is cut short")
-	} else if err != nil {
+	if err := s.fill(buffer, size); err != nil {
 		return err
 	}
+	body := *buffer
 	if header&compressed != 0 {
 		var z zstd.Header
 		if err := z.Decode(body); err != nil || !z.HasFCS || z.FrameContentSize > uint64(s.limit) {
@@ -169,6 +172,21 @@ func (s *Stream) Read(m proto.Message) error {
 	}
 	if err := (proto.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(body, m); err != nil {
 		return Violation("a frame does not decode: %v", err)
+	}
+	return nil
+}
+
+// fill reads size bytes into an empty buffer. The buffer grows as they arrive,
+// or four bytes from a peer would hold megabytes here.
+func (s *Stream) fill(buffer *[]byte, size int) error {
+	for have := 0; have < size; have = len(*buffer) {
+		step := min(size-have, max(have, firstReadBytes))
+		*buffer = slices.Grow(*buffer, step)[:have+step]
+		if _, err := io.ReadFull(s.in, (*buffer)[have:]); errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+			return errCutShort
+		} else if err != nil {
+			return err
+		}
 	}
 	return nil
 }
