@@ -72,7 +72,8 @@ func (p *pipe) Close() error {
 	}
 	p.writing.Lock()
 	defer p.writing.Unlock()
-	return p.Stream.Close()
+	_ = p.Stream.Close() // It fails only if the peer has stopped reading, which closes that direction too.
+	return nil
 }
 
 func (l *link) frame(s *quic.Stream, kind streamKind, opener bool) *stream {
@@ -89,8 +90,14 @@ func (l *link) frame(s *quic.Stream, kind streamKind, opener bool) *stream {
 }
 
 func (l *link) open(ctx context.Context, kind streamKind) (*stream, error) {
-	s, err := l.conn.OpenStreamSync(ctx)
-	if err != nil {
+	timeout := l.peer.Config().Retry.Timeout
+	waiting, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	s, err := l.conn.OpenStreamSync(waiting)
+	if err != nil && ctx.Err() == nil && waiting.Err() != nil {
+		return nil, failuref("no stream could be opened for %v (retry.timeout), though the link is alive: "+
+			"%s is stuck; tell its operator", timeout, l.peer.domain)
+	} else if err != nil {
 		return nil, err
 	}
 	if _, err := s.Write([]byte{byte(kind)}); err != nil {
