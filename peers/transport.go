@@ -9,7 +9,6 @@ import (
 	"net/netip"
 	"strconv"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/quic-go/quic-go"
@@ -23,7 +22,6 @@ const (
 	// Anyone can start a handshake, so these bound what strangers cost. Past
 	// the rate, a client must first prove its address.
 	listenHandshakeTimeout = 10 * time.Second
-	maxHandshakes          = 1024
 	unprovenPerSecond      = 25
 
 	// dialStagger is how long an address has to answer before the next is
@@ -57,15 +55,14 @@ func (n *Network) newTransport() *quic.Transport {
 	// The same key after a restart lets peers notice it at their next packet.
 	resetKey := quic.StatelessResetKey(n.Ring.Key("stateless resets"))
 	unproven := rate.NewLimiter(unprovenPerSecond, unprovenPerSecond)
-	var handshakes atomic.Int64
+	pending := handshakes{bySource: map[netip.Prefix]int{}}
 	return &quic.Transport{
 		Conn:                n.socket,
 		StatelessResetKey:   &resetKey,
 		VerifySourceAddress: func(net.Addr) bool { return !unproven.Allow() },
 		ConnContext: func(ctx context.Context, client *quic.ClientInfo) (context.Context, error) {
-			done := sync.OnceFunc(func() { handshakes.Add(-1) })
-			if handshakes.Add(1) > maxHandshakes {
-				done()
+			done, ok := pending.begin(client)
+			if !ok {
 				return nil, errors.New("too many handshakes")
 			}
 			context.AfterFunc(ctx, func() {
