@@ -53,12 +53,8 @@ func (c *caller) drop(done call) {
 	delete(c.pending, done.id)
 }
 
-// call makes a request and waits for its reply. A decline is an error.
-func (c *caller) call(ctx context.Context, req *wire.RecordsRequest) (*wire.RecordsReply, error) {
-	started, err := c.start(ctx, req)
-	if err != nil {
-		return nil, err
-	}
+// finish waits for the reply to a call, and drops it. A decline is an error.
+func (c *caller) finish(ctx context.Context, started call) (*wire.RecordsReply, error) {
 	defer c.drop(started)
 	select {
 	case reply := <-started.reply:

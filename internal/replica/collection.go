@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/fedrelay/fedrelay/conflict"
+	"github.com/fedrelay/fedrelay/internal/history"
 	"github.com/fedrelay/fedrelay/internal/incident"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/tombstones"
@@ -124,6 +125,11 @@ func (c *collection) digests(ctx context.Context, ranges []Range) (parts []Parts
 		return state, err
 	})
 	return parts, err
+}
+
+// cursor signs the position of a change that a snapshot in state had.
+func (c *collection) cursor(state State, change uint64) []byte {
+	return c.store.Signer().Sign(history.Position{Epoch: state.Head.Epoch, Change: change})
 }
 
 func (c *collection) openLedger(ctx context.Context) (*tombstones.Ledger, error) {

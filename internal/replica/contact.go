@@ -2,23 +2,15 @@ package replica
 
 import (
 	"context"
-	"errors"
 	"slices"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/fedrelay/fedrelay/internal/incident"
 	"github.com/fedrelay/fedrelay/internal/wire"
 )
 
-const (
-	// reofferDelay is how long a declined offer, or a failure of the store,
-	// stops the shipping if nothing else changes.
-	reofferDelay = 15 * time.Second
-	// maxAuditsAsked bounds the audits that a peer has waiting, for each collection.
-	maxAuditsAsked = 4
-)
+// maxAuditsAsked bounds the audits that a peer has waiting, for each collection.
+const maxAuditsAsked = 4
 
 // A contact is one collection on one session.
 type contact struct {
@@ -26,6 +18,9 @@ type contact struct {
 	c       *collection
 	peer    string
 
+	// askAgain says that the configuration has changed since the last offer
+	// went out. It belongs to run and, in turn, to its rounds.
+	askAgain    bool
 	again       chan struct{} // the peer asks for a new offer
 	auditing    chan struct{} // held by the one audit that may run
 	auditsAsked chan struct{}
@@ -46,7 +41,8 @@ type standing struct {
 	full    bool
 	granted bool // the member takes this domain for a writer
 	refused uint64
-	// proven is [Member.Proven]. It is known from the first accepted offer on.
+	// proven is [Member.Proven]. It is known from the first accepted offer on,
+	// when the member's cursor has been held against the store's history.
 	proven uint64
 	known  bool
 
@@ -56,9 +52,9 @@ type standing struct {
 	supplied, stalled bool
 }
 
-func newContact(n *session, c *collection) *contact {
+func newContact(n *session, c *collection, askAgain bool) *contact {
 	k := &contact{
-		session: n, c: c, peer: n.peer,
+		session: n, c: c, peer: n.peer, askAgain: askAgain,
 		again: make(chan struct{}, 1), auditing: make(chan struct{}, 1), auditsAsked: make(chan struct{}, maxAuditsAsked),
 	}
 	c.mu.Lock()
@@ -102,12 +98,13 @@ func (c *collection) contact(domain string) *contact {
 }
 
 // suppliers returns the members in reach whose feeds have been applied as far as
-// they reached when they were offered.
+// they reached when they were offered. One whose cursor has not been seen is left
+// out, as that may start the recovery again the moment after it has ended.
 func (c *collection) suppliers() (domains []string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for domain, all := range c.contacts {
-		if all[len(all)-1].standing.supplied {
+		if s := &all[len(all)-1].standing; s.supplied && s.known {
 			domains = append(domains, domain)
 		}
 	}
@@ -154,8 +151,16 @@ func (k *contact) within(ctx context.Context, timeout time.Duration) (context.Co
 }
 
 func (k *contact) call(ctx context.Context, req *wire.RecordsRequest) (*wire.RecordsReply, error) {
+	started, err := k.start(ctx, req)
+	if err != nil {
+		return nil, err
+	}
+	return k.session.calls.finish(ctx, started)
+}
+
+func (k *contact) start(ctx context.Context, req *wire.RecordsRequest) (call, error) {
 	req.Collection = k.c.name
-	return k.session.calls.call(ctx, req)
+	return k.session.calls.start(ctx, req)
 }
 
 // setIncident shows a condition until the next accepted offer or the link's end.
@@ -166,102 +171,6 @@ func (k *contact) setIncident(kind incident.Kind, detail string) {
 func (k *contact) clearIncidents() {
 	k.c.cfg.Incidents.Clear(k.c.incident(incident.Replication, "link "+k.peer))
 	k.c.cfg.Incidents.Clear(k.c.incident(incident.Unauthorized, "link "+k.peer))
-}
-
-// run offers the collection to the peer and ships it, and starts again whenever
-// either side's configuration changes.
-func (k *contact) run(ctx context.Context, again bool) error {
-	for ctx.Err() == nil {
-		replanned := k.c.replanned.Next()
-		p := k.c.plan()
-		k.update(func(s *standing) { s.plan, s.problem, s.mismatch, s.full = nil, "", false, false })
-
-		round, stop := context.WithCancel(ctx)
-		group, round := errgroup.WithContext(round)
-		if ask := again; p.sharedWith(k.peer) {
-			group.Go(func() error { return k.keepOffering(round, p, ask) })
-		}
-		select {
-		case <-replanned:
-			again = true
-			k.clearIncidents()
-		case <-k.again:
-			// An offer of this side's that asked for one in return may have
-			// been cut short, but the peer has just made one anyway.
-			again = k.c.plan() != p
-		case <-round.Done():
-		}
-		stop()
-		if err := group.Wait(); errors.Is(err, wire.ErrProtocol) {
-			return err
-		}
-	}
-	return ctx.Err()
-}
-
-// keepOffering returns when ctx ends or the peer breaks the protocol.
-func (k *contact) keepOffering(ctx context.Context, p *plan, again bool) error {
-	for ; ; again = false {
-		err := k.supply(ctx, p, again)
-		if errors.Is(err, wire.ErrProtocol) || ctx.Err() != nil {
-			return err
-		}
-		problem, mismatch := "this replica is out of service", ""
-		if declined, ok := errors.AsType[*declinedError](err); ok {
-			problem = declined.Error()
-			if declined.frame.GetCause() == wire.RecordsDecline_CAUSE_MISMATCH {
-				mismatch = p.mismatch(k.peer, declined.frame.GetTerms())
-			}
-		} else {
-			k.c.report(ctx, err)
-		}
-		if mismatch != "" {
-			problem = mismatch
-			k.setIncident(incident.Replication, mismatch)
-		}
-		k.update(func(s *standing) { s.plan, s.problem, s.mismatch = nil, problem, mismatch != "" })
-		if !sleep(ctx, reofferDelay) {
-			return ctx.Err()
-		}
-	}
-}
-
-// supply makes one offer and, if it is accepted, ships and audits until either fails.
-func (k *contact) supply(ctx context.Context, p *plan, again bool) error {
-	state, err := k.c.state(ctx)
-	if err != nil {
-		return err
-	}
-	reply, err := k.call(ctx, &wire.RecordsRequest{Body: &wire.RecordsRequest_Offer{Offer: &wire.RecordsOffer{
-		Terms: p.terms(), Writer: p.writes(p.self), Head: state.Head.Change, Again: again,
-	}}})
-	if err != nil {
-		return err
-	}
-	welcome := reply.GetWelcome()
-	if welcome == nil {
-		return wire.Violation("an offer got no welcome")
-	}
-	// A cursor that is empty, forged or from a lost history gets the whole feed.
-	from, _, err := k.c.resume(ctx, welcome.GetCursor(), k.peer)
-	if err != nil {
-		return err
-	}
-	k.update(func(s *standing) {
-		s.plan, s.problem, s.mismatch, s.full, s.granted = p, "", false, false, welcome.GetWriter()
-		s.acknowledge(from, welcome.GetRefused())
-	})
-	k.clearIncidents()
-	// A member that was restored has less than it once proved. That must be
-	// saved now, or a crash would leave Confirm vouching for it.
-	if err := k.c.saveProven(ctx, k.peer, func(saved uint64) uint64 { return min(saved, k.look().proven) }); err != nil {
-		return err
-	}
-
-	group, ctx := errgroup.WithContext(ctx)
-	group.Go(func() error { return newShipper(k, p, from, state.Head.Change).run(ctx) })
-	group.Go(func() error { return k.auditRegularly(ctx, p, state.Head.Change) })
-	return group.Wait()
 }
 
 // acknowledge notes where the member's cursor is.

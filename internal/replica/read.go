@@ -124,11 +124,12 @@ func (c *collection) consumerCursor(ctx context.Context, p *plan, cursor string)
 	case state.Recovery.Active:
 		return 0, state.Recovery.refusal(p)
 	}
-	after, ok, err := c.resume(ctx, signed, "an application")
-	if err == nil && !ok {
-		err = refusal.Errorf(refusal.CursorLost, "the cursor is from a history that this replica does not have; start again from an empty one")
+	if at, issued := c.store.Signer().Verify(signed); issued {
+		if has, err := c.store.Has(ctx, at); has || err != nil {
+			return at.Change, err
+		}
 	}
-	return after, err
+	return 0, refusal.Errorf(refusal.CursorLost, "the cursor is from a history that this replica does not have; start again from an empty one")
 }
 
 func (c *collection) changes(ctx context.Context, p *plan, after uint64, limit Limit) (*apiv1.ChangesResponse, error) {

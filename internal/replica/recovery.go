@@ -7,7 +7,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/fedrelay/fedrelay/internal/history"
 	"github.com/fedrelay/fedrelay/internal/incident"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
@@ -86,7 +85,6 @@ func (c *collection) reviewRecovery(ctx context.Context) error {
 // one, and ends it if mayEnd says so.
 func (c *collection) advanceRecovery(ctx context.Context, p *plan, mayEnd func(Recovery) bool) error {
 	var ended bool
-	var missed []string
 	_, err := c.commit(ctx, func(tx Tx) error {
 		before := tx.State().Recovery
 		if !before.Active {
@@ -96,7 +94,8 @@ func (c *collection) advanceRecovery(ctx context.Context, p *plan, mayEnd func(R
 		slices.Sort(supplied)
 		r := Recovery{Active: true, Supplied: slices.Compact(supplied)}
 		if ended = mayEnd(r); ended {
-			missed, r = r.waitingFor(p), Recovery{}
+			c.reportMissing(r.waitingFor(p))
+			r = Recovery{}
 		}
 		if ended || len(r.Supplied) > len(before.Supplied) {
 			tx.SetRecovery(r)
@@ -104,16 +103,20 @@ func (c *collection) advanceRecovery(ctx context.Context, p *plan, mayEnd func(R
 		c.timeRecovery(r.Active)
 		return nil
 	})
-	if err != nil || !ended {
-		return err
+	if err == nil && ended {
+		c.cfg.Log.Info("collection recovered", "collection", c.name)
 	}
-	c.cfg.Log.Info("collection recovered", "collection", c.name)
+	return err
+}
+
+// reportMissing comes before the commit that ends the recovery. After a crash in
+// between it is raised again, where the other order would never raise it.
+func (c *collection) reportMissing(missed []string) {
 	if len(missed) > 0 {
 		c.cfg.Incidents.Raise(c.incident(incident.Rollback, "incomplete recovery"), fmt.Sprintf(
 			"recovery ended without %s: deletions still hold, but a value may be older than it was until they return",
 			strings.Join(missed, ", ")))
 	}
-	return nil
 }
 
 // timeRecovery starts or stops the clock of recovery_timeout. It is not the wall
@@ -138,26 +141,4 @@ func (c *collection) recoveringFor() time.Duration {
 		return 0
 	}
 	return time.Since(c.recoveringSince)
-}
-
-// resume returns the change number in a cursor that source shows, if this store
-// issued it and still has that history. If it has lost it, a recovery begins.
-func (c *collection) resume(ctx context.Context, cursor []byte, source string) (change uint64, ok bool, err error) {
-	at, issued := c.store.Signer().Verify(cursor)
-	if !issued {
-		return 0, false, nil
-	}
-	lost, err := c.store.Witness(ctx, at, source)
-	switch {
-	case err != nil:
-		return 0, false, err
-	case lost:
-		return 0, false, c.reviewRecovery(ctx)
-	}
-	return at.Change, true, nil
-}
-
-// cursor signs the position of a change that a snapshot in state had.
-func (c *collection) cursor(state State, change uint64) []byte {
-	return c.store.Signer().Sign(history.Position{Epoch: state.Head.Epoch, Change: change})
 }

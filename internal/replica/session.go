@@ -102,9 +102,9 @@ func (n *session) contact(c *collection, late bool) *contact {
 	defer n.mu.Unlock()
 	k := n.contacts[c]
 	if k == nil {
-		k = newContact(n, c)
+		k = newContact(n, c, late)
 		n.contacts[c] = k
-		n.group.Go(func() error { return k.run(n.ctx, late) })
+		n.group.Go(func() error { return k.run(n.ctx) })
 	}
 	return k
 }

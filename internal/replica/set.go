@@ -2,9 +2,10 @@
 // replication to the other members.
 //
 // A [Set] has a collection for each name, and runs a session on each link. A
-// contact is one collection on one session: it ships this relay's feed (ship.go),
-// takes the peer's (intake.go) and compares the two (audit.go). Who may write
-// what is decided in plan.go, and which write wins in package conflict.
+// contact is one collection on one session: it ships this relay's feed
+// (offer.go, ship.go), takes the peer's (intake.go) and compares the two
+// (audit.go). Who may write what is decided in plan.go, and which write wins in
+// package conflict.
 package replica
 
 import (

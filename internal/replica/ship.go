@@ -150,7 +150,7 @@ func (s *shipper) shipNext(ctx context.Context, kind wire.RecordsBatch_Kind, urg
 			s.sent = s.read
 			batch.Through, batch.Change = s.c.cursor(state, s.sent), s.sent
 		}
-		started, err := s.session.calls.start(ctx, s.request(batch))
+		started, err := s.start(ctx, requestFor(batch))
 		if err != nil {
 			return false, err
 		}
@@ -216,15 +216,15 @@ func (k *contact) sendAside(ctx context.Context, kind wire.RecordsBatch_Kind, en
 	for len(entries) > 0 {
 		batch := &wire.RecordsBatch{Kind: kind}
 		batch.Entries, entries = cutBatch(entries)
-		if _, err := receiptIn(k.call(ctx, k.request(batch))); err != nil {
+		if _, err := receiptIn(k.call(ctx, requestFor(batch))); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (k *contact) request(batch *wire.RecordsBatch) *wire.RecordsRequest {
-	return &wire.RecordsRequest{Collection: k.c.name, Body: &wire.RecordsRequest_Batch{Batch: batch}}
+func requestFor(batch *wire.RecordsBatch) *wire.RecordsRequest {
+	return &wire.RecordsRequest{Body: &wire.RecordsRequest_Batch{Batch: batch}}
 }
 
 // cutBatch encodes as many entries as one batch takes, and returns the rest.

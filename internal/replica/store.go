@@ -32,6 +32,8 @@ type Reader interface {
 	Scan(ctx context.Context, scan Scan, limit Limit) ([]Row, []byte, State, error)
 	// Digests returns the digests of each range's parts.
 	Digests(ctx context.Context, ranges []Range) ([]Parts, State, error)
+	// Has reports whether p is in the store's history.
+	Has(ctx context.Context, p history.Position) (bool, error)
 	// Member returns what is remembered of another member.
 	Member(ctx context.Context, domain string) (Member, error)
 	// Changed returns a channel that is closed when the feed next grows.

@@ -136,6 +136,14 @@ func (s *store) Member(_ context.Context, domain string) (m replica.Member, err 
 	return m, err
 }
 
+func (s *store) Has(_ context.Context, p history.Position) (has bool, err error) {
+	err = s.kv.View(func(tx *kv.Tx) error {
+		has = tx.Has(p)
+		return nil
+	})
+	return has, err
+}
+
 func (s *store) Witness(_ context.Context, p history.Position, source string) (bool, error) {
 	return s.kv.Witness(p, source)
 }
