@@ -33,19 +33,33 @@ type Relay struct {
 	Options node.Options
 	// WrapFS, if set, comes between the relay and its disk from the next start.
 	WrapFS func(vfs.FS) vfs.FS
+	// OnWrite, if set, is called before each write from the next start, on any
+	// goroutine. It may crash the process. If it returns an error, the write fails.
+	OnWrite func(*Process, Write) error
+	// OnFatal, if set, stands in for the exit of the process from the next
+	// start, and must not return.
+	OnFatal func(*Process, error)
 
-	world *World
-	disk  *vfs.MemFS
-	skew  atomic.Int64
-	node  *node.Node
+	world   *World
+	disk    *vfs.MemFS
+	skew    atomic.Int64
+	spawned uint64
+	process *Process
+	node    *node.Node
 }
 
 // NewRelay runs init on a new machine.
 func (w *World) NewRelay(domain string) *Relay {
 	w.T.Helper()
-	r := &Relay{Domain: domain, world: w, disk: vfs.NewCrashableMem()}
-	r.Options.Log = slog.New(slog.NewTextHandler(&w.log, nil)).With("relay", domain)
+	r := w.NewMachine(domain, vfs.NewCrashableMem())
 	w.must(node.Init(r.Host(), Dir, node.InitOptions{Domain: domain}))
+	return r
+}
+
+// NewMachine adds a machine with the given disk, which must be crashable.
+func (w *World) NewMachine(domain string, disk *vfs.MemFS) *Relay {
+	r := &Relay{Domain: domain, world: w, disk: disk}
+	r.Options.Log = slog.New(slog.NewTextHandler(&w.log, nil)).With("relay", domain)
 	w.relays = append(w.relays, r)
 	return r
 }
@@ -123,32 +137,55 @@ func (r *Relay) Start() {
 
 // TryStart is Start for a relay that may refuse to.
 func (r *Relay) TryStart() error {
-	h := r.Host()
-	if r.WrapFS != nil {
-		h.FS = r.WrapFS(h.FS)
+	p := r.spawn()
+	n, err := node.Open(p.host(), Dir, r.Options)
+	if err != nil {
+		r.reap(p)
+		return err
 	}
-	n, err := node.Open(h, Dir, r.Options)
-	if err == nil {
-		r.node, r.Client = n, client.New(n.Transport())
-	}
-	return err
+	p.Client = client.New(mortal{n.Transport(), p})
+	r.process, r.node, r.Client = p, n, p.Client
+	return nil
 }
 
-// Stop shuts the relay down cleanly, if it runs.
+// Process returns the relay as it was last started.
+func (r *Relay) Process() *Process { return r.process }
+
+// Exec runs a command, such as init, as a process of its own.
+func (r *Relay) Exec(command func(host.Host) error) error {
+	p := r.spawn()
+	defer r.reap(p)
+	return command(p.host())
+}
+
+// Stop shuts the relay down cleanly, if it runs. If it has crashed, Stop only
+// ends its goroutines.
 func (r *Relay) Stop() {
 	r.world.T.Helper()
 	if n := r.node; n != nil {
 		r.node = nil
-		r.world.must(n.Close())
+		if err := n.Close(); !r.reap(r.process) {
+			r.world.must(err)
+		}
 	}
+}
+
+// reap follows the end of a process, and reports whether it had crashed.
+func (r *Relay) reap(p *Process) bool {
+	if p.Crashed() {
+		r.disk = p.Crash(PowerCut)
+	}
+	return p.Crashed()
 }
 
 // Kill cuts the power: no peer hears of it, and what was not synced is lost.
 func (r *Relay) Kill() {
 	r.world.T.Helper()
-	r.world.Net.unplug(r.Domain)
+	if r.Running() {
+		r.process.Crash(PowerCut)
+		r.Stop()
+	}
 	r.disk = r.Snapshot()
-	r.Stop() // What it writes on the way out goes to the disk that was replaced.
 }
 
 // Snapshot copies what is synced on the relay's disk, at one instant.

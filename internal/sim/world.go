@@ -41,6 +41,9 @@ func RunSeed(t *testing.T, seed uint64, test func(w *World)) {
 			}
 			// quic-go remembers a closed connection for a while, on a timer.
 			time.Sleep(time.Hour)
+			if bytes.Contains(w.Log(), []byte(Secret)) {
+				t.Error("P7: clear text was logged")
+			}
 			if t.Failed() {
 				t.Logf("seed %d; the relays logged:\n%s", seed, w.Log())
 			}

@@ -105,6 +105,15 @@ func (h *History) aged(from, to Moment, relays ...string) time.Duration {
 	return age
 }
 
+// drift is aged for what is forgotten after a jump in either direction.
+func (h *History) drift(from, to Moment, relay string) time.Duration {
+	age := h.aged(from, to)
+	for _, f := range h.between(relay, from, to, jumped) {
+		age += f.jump.Abs()
+	}
+	return age
+}
+
 // marked reports whether the ledger must have learnt of what a relay had stored
 // by a moment: the relay then ran for a while, or shut down cleanly.
 func (h *History) marked(relay string, by Moment) bool {

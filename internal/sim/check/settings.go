@@ -9,6 +9,7 @@ import (
 // Settings is the configuration that every relay has for every peer, as far as
 // the promises depend on it. Start from [Defaults].
 type Settings struct {
+	// DedupWindow is that of the collections too.
 	TTL, MaxTTL, DedupWindow time.Duration
 	QueueMaxMessages         uint64
 	MaxMessageBytes          int

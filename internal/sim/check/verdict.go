@@ -43,6 +43,9 @@ func (h *History) Violations() []Violation {
 		}
 	}
 	j.messages()
+	for name, c := range h.settings.Collections {
+		j.records(name, c)
+	}
 	return j.violations
 }
 
@@ -55,7 +58,7 @@ func (j *judge) report(promise, rule, format string, args ...any) {
 func (j *judge) mayRefuse(c *call) bool {
 	reason := c.refusal.GetReason()
 	if reason == "RECOVERING" || reason == "CURSOR_LOST" {
-		return c.start < j.audited && j.wasRolledBack(c.relay, 0, c.end)
+		return (c.start < j.audited || reason == "CURSOR_LOST") && j.wasRolledBack(c.relay, 0, c.end)
 	}
 	switch c.req.(type) {
 	case *apiv1.SendRequest:
