@@ -72,6 +72,7 @@ func (a *app) root() *cobra.Command {
 	section("Run:", a.serve(), a.status(), a.reload())
 	section("Messages:", a.send(), a.fetch(), a.trace())
 	section("Records:", a.put(), a.get(), a.delete(), a.list(), a.changes(), a.confirm())
+	section("Backups:", a.backup(), a.restore(), a.ledger())
 	return root
 }
 

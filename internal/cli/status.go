@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"text/tabwriter"
 	"time"
@@ -77,10 +78,10 @@ func writeCollections(w io.Writer, collections []*apiv1.CollectionStatus) {
 		fmt.Fprint(w, row(c.GetName(), c.GetState(), c.GetPolicy(), c.GetRecords(), c.GetTombstones(), humanize.IBytes(c.GetDiskBytes())))
 	}
 	for _, c := range collections {
-		if waiting := c.GetWaitingFor(); len(waiting) > 0 {
-			remark(w, "%s: recovery is waiting for %s", c.GetName(), strings.Join(waiting, ", "))
-		}
 		for _, m := range c.GetMembers() {
+			if slices.Contains(c.GetWaitingFor(), m.GetDomain()) {
+				remark(w, "%s: recovery is waiting for %s (%s)", c.GetName(), m.GetDomain(), progress(m))
+			}
 			if m.GetProblem() != "" {
 				remark(w, "%s: %s: %s", c.GetName(), m.GetDomain(), m.GetProblem())
 			}
@@ -89,6 +90,13 @@ func writeCollections(w io.Writer, collections []*apiv1.CollectionStatus) {
 			}
 		}
 	}
+}
+
+func progress(m *apiv1.MemberStatus) string {
+	if m.GetOffered() == 0 {
+		return m.GetState()
+	}
+	return fmt.Sprintf("%s, at change %d of %d", m.GetState(), m.GetReceived(), m.GetOffered())
 }
 
 func writeIncidents(w io.Writer, incidents []*apiv1.Incident) {

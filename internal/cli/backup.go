@@ -1,0 +1,180 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/schollz/progressbar/v3"
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	"github.com/fedrelay/fedrelay/internal/backup"
+	"github.com/fedrelay/fedrelay/internal/node"
+	"github.com/fedrelay/fedrelay/relay/apiv1"
+)
+
+const masterKeyWarning = "the master key is not in the backup, which cannot be read without it; keep a copy of it somewhere else"
+
+func (a *app) backup() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "backup FILE",
+		Short: "Write an encrypted backup, with the relay running or stopped",
+		Long: `Write an encrypted backup of every store, the ledger, the configuration and the
+keys, with the relay running or stopped. FILE may be - for standard output.
+
+The master key is never in it. The two together bring the relay back anywhere.`,
+		Example: "  fedrelay backup /var/backups/relay.frb\n  fedrelay backup verify /var/backups/relay.frb",
+		Args:    cobra.ExactArgs(1),
+		RunE: action(func(ctx context.Context, args []string) error {
+			ctx, stop := untilSignal(ctx)
+			defer stop()
+			if args[0] != "-" {
+				return a.backUpToFile(ctx, args[0])
+			}
+			if isTerminal(a.stdout) {
+				return usagef("standard output is a terminal; redirect it, or name a file")
+			}
+			return a.backUp(ctx, a.stdout)
+		}),
+	}
+	cmd.AddCommand(a.backupVerify())
+	return cmd
+}
+
+// backUpToFile puts a backup in place only when it is whole and synced.
+func (a *app) backUpToFile(ctx context.Context, path string) error {
+	if err := checkReplaceable(path); err != nil {
+		return err
+	}
+	f, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+".*")
+	if err != nil {
+		return err
+	}
+	if err = a.backUp(ctx, f); err == nil {
+		err = f.Sync()
+	}
+	size, _ := f.Seek(0, io.SeekCurrent)
+	if err = errors.Join(err, f.Close()); err == nil {
+		err = a.host.Rename(f.Name(), path)
+	}
+	if err != nil {
+		return errors.Join(err, os.RemoveAll(f.Name()))
+	}
+	return a.print(object{"file": path, "bytes": size}, "Wrote %s (%s).\n", escape(path), humanize.IBytes(uint64(size)))
+}
+
+// checkReplaceable lets a backup replace an earlier one, or an empty file.
+func checkReplaceable(path string) error {
+	info, err := os.Stat(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil
+	case err != nil:
+		return err
+	case !info.Mode().IsRegular():
+		return fmt.Errorf("%s is not a plain file; name one, or use - for standard output", path)
+	}
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	if _, err := backup.NewReader(f); errors.Is(err, backup.ErrNotBackup) && info.Size() > 0 {
+		return fmt.Errorf("%s exists and is not a backup; remove it, or name another file", path)
+	}
+	return nil
+}
+
+func (a *app) backUp(ctx context.Context, out io.Writer) error {
+	bar := a.progress("backing up", -1)
+	out = io.MultiWriter(out, bar)
+	err := node.Backup(ctx, a.host, a.dir, out, a.quietLog())
+	if errors.Is(err, node.ErrRunning) {
+		err = a.backUpRunning(ctx, out)
+	}
+	if err = errors.Join(err, bar.Finish()); err == nil {
+		a.note(masterKeyWarning)
+	}
+	return err
+}
+
+func (a *app) backUpRunning(ctx context.Context, out io.Writer) error {
+	s, err := a.connect()
+	if err != nil {
+		return err
+	}
+	defer s.api.Close()
+	stream, err := s.api.Backup(ctx, &apiv1.BackupRequest{})
+	if err != nil {
+		return callError{err, s.address}
+	}
+	defer stream.Close()
+	for {
+		res, err := stream.Receive()
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return callError{err, s.address}
+		}
+		if _, err := out.Write(res.GetData()); err != nil {
+			return err
+		}
+	}
+}
+
+func (a *app) backupVerify() *cobra.Command {
+	var masterKey string
+	cmd := &cobra.Command{
+		Use:   "verify FILE",
+		Short: "Restore a backup into a temporary directory, and read it all back",
+		Long: `Restore a backup into a temporary directory (under TMPDIR), read it all back,
+and say what it holds. The relay may be running, and is not touched.`,
+		Example: "  fedrelay backup verify relay.frb --master-key /safe/master.key",
+		Args:    cobra.ExactArgs(1),
+		RunE: a.reading(&masterKey, func(ctx context.Context, source node.Source) error {
+			scratch, err := os.MkdirTemp("", "fedrelay-verify-")
+			if err != nil {
+				return err
+			}
+			c, err := node.Verify(ctx, a.host, a.dir, source, scratch, a.quietLog())
+			if err = errors.Join(err, os.RemoveAll(scratch)); err != nil {
+				return err
+			}
+			created := c.Created.Format(time.RFC3339)
+			return a.print(object{
+				"domain": c.Domain, "created": created, "peers": c.Peers, "collections": c.Collections,
+				"queued": c.Queued, "inbox": c.Inbox, "dead_letters": c.DeadLetters, "records": c.Records, "tombstones": c.Tombstones,
+			}, "The backup of %s from %s restores.\n  peers: %d (queued %d, inbox %d, dead letters %d)\n  collections: %d (records %d, tombstones %d)\n",
+				escape(c.Domain), created, c.Peers, c.Queued, c.Inbox, c.DeadLetters, c.Collections, c.Records, c.Tombstones)
+		}),
+	}
+	masterKeyFlag(cmd, &masterKey)
+	return cmd
+}
+
+// progress returns a bar that shows on a terminal only. A size of -1 is unknown.
+func (a *app) progress(step string, size int64) *progressbar.ProgressBar {
+	return progressbar.NewOptions64(size,
+		progressbar.OptionSetWriter(a.stderr), progressbar.OptionSetVisibility(isTerminal(a.stderr)),
+		progressbar.OptionSetDescription(step), progressbar.OptionShowBytes(true), progressbar.OptionShowCount(),
+		progressbar.OptionUseIECUnits(true), progressbar.OptionSetSpinnerChangeInterval(0),
+		progressbar.OptionThrottle(100*time.Millisecond), progressbar.OptionClearOnFinish())
+}
+
+func isTerminal(w io.Writer) bool {
+	f, ok := w.(*os.File)
+	return ok && term.IsTerminal(int(f.Fd()))
+}
+
+// quietLog is for commands that open the stores themselves.
+func (a *app) quietLog() *slog.Logger {
+	return slog.New(slog.NewTextHandler(a.stderr, &slog.HandlerOptions{Level: slog.LevelWarn}))
+}
