@@ -140,7 +140,7 @@ func (m *mail) checkSenderNoticed(msg *message) {
 	if f.To >= from || (f.To > 0 && m.elapsed(f.To, from) == 0) {
 		return
 	}
-	ledgerKnows := !f.Ledger && m.marked(msg.from, msg.stored())
+	ledgerKnows := !f.Ledger && m.marked(msg.from, from, msg.stored())
 	peerKnows := msg.offered() < f.at && !m.wasRolledBack(msg.to, from, never) && len(m.between(msg.from, 0, never, rolledBack)) == 1
 	if in := (incident{msg.from, "rollback", "peers/" + msg.to}); (ledgerKnows || peerKnows) && !m.told(in, f.at) {
 		m.report("P2", "silent loss", "%s was rolled back at #%d to before %v, and has no incident about it", msg.from, f.at, msg)

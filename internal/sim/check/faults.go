@@ -114,9 +114,9 @@ func (h *History) drift(from, to Moment, relay string) time.Duration {
 	return age
 }
 
-// marked reports whether the ledger must have learnt of what a relay had stored
-// by a moment: the relay then ran for a while, or shut down cleanly.
-func (h *History) marked(relay string, by Moment) bool {
-	ends := h.between(relay, by, never, crashed, stopped)
-	return len(ends) > 0 && (ends[0].kind == stopped || h.elapsed(by, ends[0].at) >= grace)
+// marked reports whether the ledger must have learnt of what a relay stored
+// between two moments: the relay then ran for a while, or shut down cleanly.
+func (h *History) marked(relay string, from, by Moment) bool {
+	ends := h.between(relay, from, never, crashed, stopped)
+	return len(ends) > 0 && ends[0].at > by && (ends[0].kind == stopped || h.elapsed(by, ends[0].at) >= grace)
 }

@@ -61,7 +61,7 @@ func (r *replicas) breach(key string, then, now sighting) string {
 // mustRecover reports whether a replica knew that it was rolled back, and so had
 // to wait for a member that could give back what it had shown.
 func (r *replicas) mustRecover(key string, then sighting, f fault, now sighting) bool {
-	knew := f.Announced || f.To == 0 || (!f.Ledger && then.end < f.at && r.marked(f.relay, then.end))
+	knew := f.Announced || f.To == 0 || (!f.Ledger && then.end < f.at && r.marked(f.relay, then.start, then.end))
 	if !knew || r.elapsed(f.at, now.end) >= r.RecoveryTimeout {
 		return false
 	}
