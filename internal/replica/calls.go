@@ -3,6 +3,7 @@ package replica
 import (
 	"context"
 	"sync"
+	"time"
 
 	"github.com/fedrelay/fedrelay/internal/wire"
 )
@@ -16,11 +17,20 @@ type caller struct {
 
 	mu      sync.Mutex
 	lastID  uint64
-	pending map[uint64]chan<- *wire.RecordsReply
+	pending map[uint64]awaited
+	heard   time.Time // the last reply
+}
+
+// awaited is a request that has had no reply.
+type awaited struct {
+	reply chan<- *wire.RecordsReply
+	since time.Time
+	// lengthy is true of an audit, which is answered only when it is over.
+	lengthy bool
 }
 
 func newCaller() *caller {
-	return &caller{outgoing: make(chan *wire.RecordsRequest), pending: map[uint64]chan<- *wire.RecordsReply{}}
+	return &caller{outgoing: make(chan *wire.RecordsRequest), pending: map[uint64]awaited{}}
 }
 
 // A call is a request under way. Its owner must drop it, answered or not.
@@ -34,7 +44,7 @@ func (c *caller) start(ctx context.Context, req *wire.RecordsRequest) (call, err
 	c.mu.Lock()
 	c.lastID++
 	started := call{c.lastID, make(chan *wire.RecordsReply, 1)}
-	c.pending[started.id] = started.reply
+	c.pending[started.id] = awaited{started.reply, time.Now(), req.GetAudit() != nil}
 	c.mu.Unlock()
 
 	req.Id = started.id
@@ -84,13 +94,26 @@ func (c *caller) readReplies(stream *wire.Stream) error {
 			return err
 		}
 		c.mu.Lock()
-		waiting := c.pending[reply.GetId()]
+		waiting := c.pending[reply.GetId()].reply
 		delete(c.pending, reply.GetId())
+		c.heard = time.Now()
 		c.mu.Unlock()
 		if waiting != nil { // Else its owner has given up.
 			waiting <- reply
 		}
 	}
+}
+
+// silence is how long the peer has owed a reply and given none.
+func (c *caller) silence() (longest time.Duration) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, a := range c.pending {
+		if !a.lengthy {
+			longest = max(longest, time.Since(a.since))
+		}
+	}
+	return min(longest, time.Since(c.heard))
 }
 
 // declinedError is a peer's refusal to answer a request.

@@ -4,9 +4,14 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
+
+// silentAfter is when a member that owes a reply counts as unreachable. Its link
+// stays: it may be replaying a ledger, and messages need not wait for that.
+const silentAfter = 30 * time.Second
 
 // Status describes each collection, in order of name.
 func (s *Set) Status() []*apiv1.CollectionStatus {
@@ -44,11 +49,15 @@ func (c *collection) memberStatus(ctx context.Context, p *plan, domain string, h
 		return m
 	}
 	var s standing
+	var silence time.Duration
 	if k := c.contact(domain); k != nil {
-		s = k.look()
+		s, silence = k.look(), k.session.calls.silence()
 	}
 	m.Problem, m.Received, m.Offered = s.problem, s.received, s.offered
 	switch {
+	case silence >= silentAfter:
+		m.Problem = fmt.Sprintf("it has answered nothing about records for %v, though the link is alive; "+
+			"it is stuck or its disk is too slow, so tell its operator", silence.Round(time.Second))
 	case s.mismatch:
 		m.State = "mismatch"
 	case s.problem != "":
