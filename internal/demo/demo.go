@@ -1,8 +1,9 @@
-// Package demo takes three real relays through an outage and a deletion. Each
-// result that it prints is read back from them, and checked.
+// Package demo takes three real relays through an outage, a deletion and a
+// restore. Each result that it prints is read back from them, and checked.
 package demo
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -19,6 +20,7 @@ type demo struct {
 	out     io.Writer
 	a, b, c *member
 	sent    int // messages from a to each of the others
+	backup  bytes.Buffer
 }
 
 // step is one scene. Each starts from where the one before ended.

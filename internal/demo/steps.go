@@ -15,6 +15,7 @@ func (d *demo) steps() []step {
 		{"c.example goes down. Its queue waits, and b.example's flows.", d.outage},
 		{"a.example deletes the record. c.example, cut off, edits it.", d.diverge},
 		{"c.example comes back. It gets its backlog, and the deletion wins.", d.heal},
+		{"b.example loses its disks, and is restored from a backup older than the deletion.", d.restore},
 	}
 }
 
@@ -50,7 +51,10 @@ func (d *demo) share(ctx context.Context) error {
 	if err := d.put(ctx, d.a, "Ada Lovelace"); err != nil {
 		return err
 	}
-	return errors.Join(d.showValue(ctx, d.b, "Ada Lovelace"), d.showValue(ctx, d.c, "Ada Lovelace"))
+	if err := errors.Join(d.showValue(ctx, d.b, "Ada Lovelace"), d.showValue(ctx, d.c, "Ada Lovelace")); err != nil {
+		return err
+	}
+	return d.backUp(ctx, d.b)
 }
 
 func (d *demo) outage(ctx context.Context) error {

@@ -6,6 +6,7 @@ import (
 	"crypto/x509"
 	"encoding/base64"
 	"encoding/pem"
+	"errors"
 	"fmt"
 
 	"github.com/fedrelay/fedrelay/internal/host"
@@ -29,8 +30,11 @@ func NewIdentity(h host.Host) []byte {
 // NewMaster returns a new master key, and the contents of its file.
 func NewMaster(h host.Host) (Key, []byte) {
 	k := random(h)
-	return k, []byte(base64.StdEncoding.EncodeToString(k[:]) + "\n")
+	return k, FormatMaster(k)
 }
+
+// FormatMaster returns the contents of a master key's file.
+func FormatMaster(k Key) []byte { return []byte(base64.StdEncoding.EncodeToString(k[:]) + "\n") }
 
 // NewKeyring returns the contents of a new keyring, wrapped by master.
 func NewKeyring(h host.Host, master Key) []byte {
@@ -47,9 +51,13 @@ func NewToken(h host.Host) []byte {
 
 // LoadIdentity reads an identity key.
 func LoadIdentity(h host.Host, path string) (ed25519.PrivateKey, error) {
-	der, err := readPEM(h, path, identityBlock)
+	text, err := h.ReadFile(path)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("read the identity key: %w", err)
+	}
+	der, err := decodePEM(text, identityBlock)
+	if err != nil {
+		return nil, fmt.Errorf("%s %w", path, err)
 	}
 	key, err := x509.ParsePKCS8PrivateKey(der)
 	identity, ok := key.(ed25519.PrivateKey)
@@ -78,13 +86,28 @@ func LoadRing(h host.Host, masterPath, keyringPath string) (*Ring, error) {
 	if err != nil {
 		return nil, err
 	}
-	wrapped, err := readPEM(h, keyringPath, keyringBlock)
+	text, err := h.ReadFile(keyringPath)
+	if err != nil {
+		return nil, fmt.Errorf("read the keyring: %w", err)
+	}
+	ring, err := OpenRing(h, master, text)
+	if errors.Is(err, ErrBrokenSeal) {
+		return nil, fmt.Errorf("wrong master key: %s does not open %s; use the master key that this relay was made with", masterPath, keyringPath)
+	} else if err != nil {
+		return nil, fmt.Errorf("%s %w", keyringPath, err)
+	}
+	return ring, nil
+}
+
+// OpenRing unwraps the contents of a keyring file.
+func OpenRing(h host.Host, master Key, text []byte) (*Ring, error) {
+	wrapped, err := decodePEM(text, keyringBlock)
 	if err != nil {
 		return nil, err
 	}
 	secret, err := keyringSealer(h, master).Open(nil, wrapped, nil)
 	if err != nil || len(secret) != len(Key{}) {
-		return nil, fmt.Errorf("wrong master key: %s does not open %s; use the master key that this relay was made with", masterPath, keyringPath)
+		return nil, ErrBrokenSeal
 	}
 	return NewRing(Key(secret), h.Rand), nil
 }
@@ -112,14 +135,10 @@ func random(h host.Host) (k Key) {
 	return k
 }
 
-func readPEM(h host.Host, path, kind string) ([]byte, error) {
-	text, err := h.ReadFile(path)
-	if err != nil {
-		return nil, fmt.Errorf("read a key: %w", err)
-	}
+func decodePEM(text []byte, kind string) ([]byte, error) {
 	block, _ := pem.Decode(text)
 	if block == nil || block.Type != kind {
-		return nil, fmt.Errorf("%s holds no %s block; put back the file that init made", path, kind)
+		return nil, fmt.Errorf("holds no %s block; put back the file that init made", kind)
 	}
 	return block.Bytes, nil
 }

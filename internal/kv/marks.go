@@ -11,6 +11,14 @@ func (e *Engine) markKey(s *Store) []byte {
 	return append([]byte{'m'}, sum[:]...)
 }
 
+// Prepare creates the store of marks, which the first call of Store otherwise does.
+func (e *Engine) Prepare() error {
+	if err := e.marks.View(func(*Tx) error { return nil }); e.marks.Err() == nil {
+		return err
+	}
+	return nil
+}
+
 // checkMark must come before the store's first change, which moves its mark.
 func (e *Engine) checkMark(s *Store) error {
 	var mark history.Position

@@ -88,7 +88,11 @@ func duration(field string, d *durationpb.Duration, unset, least, most time.Dura
 		return unset, nil
 	}
 	if d.CheckValid() != nil || d.AsDuration() < least || d.AsDuration() > most {
-		return 0, refusal.Errorf(refusal.Invalid, "%s is %v; give from %v to %v, or leave it out", field, d.AsDuration(), least, most)
+		limit := most.String()
+		if most == longest {
+			limit = "100 years"
+		}
+		return 0, refusal.Errorf(refusal.Invalid, "%s is %v; give from %v to %s, or leave it out", field, d.AsDuration(), least, limit)
 	}
 	return d.AsDuration(), nil
 }

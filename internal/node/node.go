@@ -4,9 +4,9 @@ package node
 import (
 	"crypto/ed25519"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net"
-	"path/filepath"
 	"slices"
 	"sync"
 
@@ -16,10 +16,7 @@ import (
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/conflict"
 	"github.com/fedrelay/fedrelay/internal/host"
-	"github.com/fedrelay/fedrelay/internal/incident"
 	"github.com/fedrelay/fedrelay/internal/keys"
-	"github.com/fedrelay/fedrelay/internal/kv"
-	"github.com/fedrelay/fedrelay/internal/kv/localstore"
 	"github.com/fedrelay/fedrelay/internal/kv/peerstore"
 	"github.com/fedrelay/fedrelay/internal/mail"
 	"github.com/fedrelay/fedrelay/internal/replica"
@@ -39,20 +36,12 @@ type Options struct {
 
 // Node is a running relay.
 type Node struct {
-	host host.Host
-	log  *slog.Logger
-	// config is as it was at the start. Peers and collections may have been
-	// reloaded since.
-	config *config.Relay
-
-	ring      *keys.Ring
-	identity  ed25519.PrivateKey
-	incidents *incident.Log
-	engine    *kv.Engine
-	records   *replica.Set
-	network   *peers.Network
-	server    *server.Server
-	apiAddr   net.Addr
+	*storage
+	identity ed25519.PrivateKey
+	records  *replica.Set
+	network  *peers.Network
+	server   *server.Server
+	apiAddr  net.Addr
 
 	// reloading is held by one Reload at a time, and guards the next two.
 	reloading  chan struct{}
@@ -60,7 +49,7 @@ type Node struct {
 	closing    bool
 
 	closers []func() error
-	close   func() error
+	stop    func() error
 }
 
 // Open starts the relay in dir, and returns once it serves.
@@ -69,29 +58,25 @@ func Open(h host.Host, dir string, o Options) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &Node{
-		host: h, log: o.Log, config: cfg, incidents: incident.NewLog(h.Now, o.Log),
-		reloading: make(chan struct{}, 1), peerStores: map[string]*peerstore.Store{},
-	}
-	n.close = sync.OnceValue(func() (err error) {
+	n := &Node{reloading: make(chan struct{}, 1), peerStores: map[string]*peerstore.Store{}}
+	n.stop = sync.OnceValue(func() (err error) {
 		for _, closer := range slices.Backward(n.closers) {
 			err = errors.Join(err, closer())
 		}
 		return err
 	})
-	if err := n.start(o); err != nil {
-		return nil, errors.Join(err, n.close())
+	if err := n.start(h, cfg, o); err != nil {
+		return nil, errors.Join(err, n.stop())
 	}
+	n.log.Info("serving", "domain", cfg.Domain, "listen", n.LinkAddr().String(), "api", fmt.Sprint(n.apiAddr), "peers", len(cfg.Peers), "collections", len(cfg.Collections))
+	n.closers = append(n.closers, func() error { n.log.Info("stopping"); return nil })
 	return n, nil
 }
 
 // start brings up the parts in order. They close in reverse, so that each
 // outlives those that use it.
-func (n *Node) start(o Options) (err error) {
-	h, cfg, metrics := n.host, n.config, prometheus.NewRegistry()
-	if n.ring, err = keys.LoadRing(h, cfg.Paths.MasterKey, cfg.Paths.Keyring); err != nil {
-		return err
-	}
+func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
+	metrics := prometheus.NewRegistry()
 	if n.identity, err = keys.LoadIdentity(h, cfg.Paths.IdentityKey); err != nil {
 		return err
 	}
@@ -99,8 +84,14 @@ func (n *Node) start(o Options) (err error) {
 	if err != nil {
 		return err
 	}
-	if err := n.openStorage(o, metrics); err != nil {
+	if n.storage, err = openStorage(h, cfg, o.Log, metrics); err != nil {
 		return err
+	}
+	n.closers = append(n.closers, n.storage.close)
+	if o.Restored {
+		if err := markRestored(h, cfg); err != nil {
+			return err
+		}
 	}
 	if err := n.openRecords(o); err != nil {
 		return err
@@ -140,44 +131,13 @@ func (n *Node) start(o Options) (err error) {
 	return nil
 }
 
-func (n *Node) openStorage(o Options, metrics prometheus.Registerer) error {
-	cfg := n.config
-	lock, err := claim(n.host, cfg, o.Restored)
-	if err != nil {
-		return err
-	}
-	n.engine = kv.NewEngine(kv.Config{
-		Host: n.host, Ring: n.ring, Incidents: n.incidents, Log: n.log, Metrics: metrics,
-		Data: cfg.Paths.Data, Ledger: cfg.Paths.Ledger, MinFree: cfg.Storage.MinFree,
-	})
-	n.closers = append(n.closers, lock.Close, n.engine.Close)
-	local, err := n.dataStore("local")
-	if err != nil {
-		return err
-	}
-	// With that store quarantined, incidents are still logged and listed.
-	if err := n.incidents.Attach(localstore.New(local, n.ring)); err != nil && local.Err() == nil {
-		return err
-	}
-	return nil
-}
-
-// dataStore returns the store whose subject is its path under data/.
-func (n *Node) dataStore(subject string) (*kv.Store, error) {
-	return n.engine.Store(subject, filepath.Join(n.config.Paths.Data, subject))
-}
-
 // peerStore keeps a store when its peer file goes, as there must never be two
 // accounts in memory of what is on one disk.
 func (n *Node) peerStore(domain string) (peers.Store, error) {
 	if s, ok := n.peerStores[domain]; ok {
 		return s, nil
 	}
-	raw, err := n.dataStore("peers/" + domain)
-	if err != nil {
-		return nil, err
-	}
-	s, err := peerstore.Open(n.host, n.ring, n.incidents, raw)
+	s, err := n.openPeer(peerStores + domain)
 	if err != nil {
 		return nil, err
 	}
@@ -197,7 +157,7 @@ func (n *Node) Close() error {
 	n.reloading <- struct{}{}
 	n.closing = true
 	<-n.reloading
-	return n.close()
+	return n.stop()
 }
 
 // Transport reaches the relay's API from inside the process.

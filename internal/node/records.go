@@ -7,7 +7,6 @@ import (
 	"slices"
 
 	"github.com/fedrelay/fedrelay/config"
-	"github.com/fedrelay/fedrelay/internal/kv/recordstore"
 	"github.com/fedrelay/fedrelay/internal/replica"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
@@ -16,10 +15,9 @@ import (
 // was restored. It must come before anything is served.
 func (n *Node) openRecords(o Options) error {
 	h, paths := n.host, n.config.Paths
-	stores := recordstore.Opener{Engine: n.engine, Ring: n.ring, Now: h.Now, Data: paths.Data, Ledger: paths.Ledger}
 	n.records = replica.New(replica.Config{
 		Host: h, Domain: n.config.Domain, Ring: n.ring, Incidents: n.incidents, Log: n.log,
-		Merges: o.Merges, Open: stores.Open,
+		Merges: o.Merges, Open: n.collections().Open,
 	})
 	n.closers = append(n.closers, func() error { n.records.Close(); return nil })
 	if err := n.configureRecords(n.config); err != nil {

@@ -22,6 +22,7 @@ import (
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/host"
 	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
 )
 
 // What a client that stalls can hold, and for how long.
@@ -86,6 +87,8 @@ func (s *Server) newHTTPServer() *http.Server {
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") })
 	mux.HandleFunc("GET /readyz", s.ready)
 	mux.Handle("GET /metrics", s.authenticate(promhttp.HandlerFor(s.cfg.Registry, promhttp.HandlerOpts{})))
+	mux.Handle(apiv1connect.AdminServiceBackupProcedure, s.authenticate(s.requireCall(unhurried(calls))))
+	mux.Handle("/debug/pprof/", s.authenticate(s.profiler()))
 	mux.Handle("/", s.authenticate(s.requireCall(calls)))
 
 	var protocols http.Protocols
@@ -93,7 +96,7 @@ func (s *Server) newHTTPServer() *http.Server {
 	protocols.SetHTTP2(true)
 	protocols.SetUnencryptedHTTP2(true)
 	return &http.Server{
-		Handler:           mux,
+		Handler:           limitUploads(mux),
 		Protocols:         &protocols,
 		MaxHeaderBytes:    maxHeaderBytes,
 		ReadHeaderTimeout: headerTimeout,
@@ -104,6 +107,25 @@ func (s *Server) newHTTPServer() *http.Server {
 		// Anyone who can reach the port can cause these lines, at any rate.
 		ErrorLog: slog.NewLogLogger(s.cfg.Log.Handler(), slog.LevelDebug),
 	}
+}
+
+// unhurried lets an answer take as long as it needs, while the client keeps reading.
+func unhurried(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { next.ServeHTTP(unhurriedWriter{w}, r) })
+}
+
+type unhurriedWriter struct{ http.ResponseWriter }
+
+func (w unhurriedWriter) Write(b []byte) (int, error) {
+	if err := http.NewResponseController(w.ResponseWriter).SetWriteDeadline(time.Now().Add(callTimeout)); err != nil {
+		return 0, err
+	}
+	return w.ResponseWriter.Write(b)
+}
+
+// Flush is what Connect asks of a writer that it streams to.
+func (w unhurriedWriter) Flush() {
+	_ = http.NewResponseController(w.ResponseWriter).Flush() // The next Write fails too.
 }
 
 func (s *Server) ready(w http.ResponseWriter, _ *http.Request) {

@@ -891,6 +891,87 @@ func (*RecoverCollectionResponse) Descriptor() ([]byte, []int) {
 	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{11}
 }
 
+type BackupRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BackupRequest) Reset() {
+	*x = BackupRequest{}
+	mi := &file_fedrelay_v1_admin_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BackupRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BackupRequest) ProtoMessage() {}
+
+func (x *BackupRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_v1_admin_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BackupRequest.ProtoReflect.Descriptor instead.
+func (*BackupRequest) Descriptor() ([]byte, []int) {
+	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{12}
+}
+
+type BackupResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The next bytes of the file.
+	Data          []byte `protobuf:"bytes,1,opt,name=data,proto3" json:"data,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BackupResponse) Reset() {
+	*x = BackupResponse{}
+	mi := &file_fedrelay_v1_admin_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BackupResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BackupResponse) ProtoMessage() {}
+
+func (x *BackupResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_v1_admin_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BackupResponse.ProtoReflect.Descriptor instead.
+func (*BackupResponse) Descriptor() ([]byte, []int) {
+	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *BackupResponse) GetData() []byte {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
 var File_fedrelay_v1_admin_proto protoreflect.FileDescriptor
 
 const file_fedrelay_v1_admin_proto_rawDesc = "" +
@@ -975,12 +1056,16 @@ const file_fedrelay_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"collection\x18\x01 \x01(\tR\n" +
 	"collection\"\x1b\n" +
-	"\x19RecoverCollectionResponse2\xd9\x02\n" +
+	"\x19RecoverCollectionResponse\"\x0f\n" +
+	"\rBackupRequest\"$\n" +
+	"\x0eBackupResponse\x12\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data2\x9e\x03\n" +
 	"\fAdminService\x12A\n" +
 	"\x06Status\x12\x1a.fedrelay.v1.StatusRequest\x1a\x1b.fedrelay.v1.StatusResponse\x12A\n" +
 	"\x06Reload\x12\x1a.fedrelay.v1.ReloadRequest\x1a\x1b.fedrelay.v1.ReloadResponse\x12_\n" +
 	"\x10VerifyCollection\x12$.fedrelay.v1.VerifyCollectionRequest\x1a%.fedrelay.v1.VerifyCollectionResponse\x12b\n" +
-	"\x11RecoverCollection\x12%.fedrelay.v1.RecoverCollectionRequest\x1a&.fedrelay.v1.RecoverCollectionResponseB*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
+	"\x11RecoverCollection\x12%.fedrelay.v1.RecoverCollectionRequest\x1a&.fedrelay.v1.RecoverCollectionResponse\x12C\n" +
+	"\x06Backup\x12\x1a.fedrelay.v1.BackupRequest\x1a\x1b.fedrelay.v1.BackupResponse0\x01B*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
 
 var (
 	file_fedrelay_v1_admin_proto_rawDescOnce sync.Once
@@ -994,7 +1079,7 @@ func file_fedrelay_v1_admin_proto_rawDescGZIP() []byte {
 	return file_fedrelay_v1_admin_proto_rawDescData
 }
 
-var file_fedrelay_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
+var file_fedrelay_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_fedrelay_v1_admin_proto_goTypes = []any{
 	(*StatusRequest)(nil),             // 0: fedrelay.v1.StatusRequest
 	(*StatusResponse)(nil),            // 1: fedrelay.v1.StatusResponse
@@ -1008,27 +1093,31 @@ var file_fedrelay_v1_admin_proto_goTypes = []any{
 	(*VerifyCollectionResponse)(nil),  // 9: fedrelay.v1.VerifyCollectionResponse
 	(*RecoverCollectionRequest)(nil),  // 10: fedrelay.v1.RecoverCollectionRequest
 	(*RecoverCollectionResponse)(nil), // 11: fedrelay.v1.RecoverCollectionResponse
-	(*timestamppb.Timestamp)(nil),     // 12: google.protobuf.Timestamp
+	(*BackupRequest)(nil),             // 12: fedrelay.v1.BackupRequest
+	(*BackupResponse)(nil),            // 13: fedrelay.v1.BackupResponse
+	(*timestamppb.Timestamp)(nil),     // 14: google.protobuf.Timestamp
 }
 var file_fedrelay_v1_admin_proto_depIdxs = []int32{
 	2,  // 0: fedrelay.v1.StatusResponse.peers:type_name -> fedrelay.v1.PeerStatus
 	3,  // 1: fedrelay.v1.StatusResponse.collections:type_name -> fedrelay.v1.CollectionStatus
 	5,  // 2: fedrelay.v1.StatusResponse.incidents:type_name -> fedrelay.v1.Incident
-	12, // 3: fedrelay.v1.PeerStatus.next_attempt:type_name -> google.protobuf.Timestamp
-	12, // 4: fedrelay.v1.PeerStatus.oldest_queued_at:type_name -> google.protobuf.Timestamp
+	14, // 3: fedrelay.v1.PeerStatus.next_attempt:type_name -> google.protobuf.Timestamp
+	14, // 4: fedrelay.v1.PeerStatus.oldest_queued_at:type_name -> google.protobuf.Timestamp
 	4,  // 5: fedrelay.v1.CollectionStatus.members:type_name -> fedrelay.v1.MemberStatus
-	12, // 6: fedrelay.v1.Incident.first_seen:type_name -> google.protobuf.Timestamp
-	12, // 7: fedrelay.v1.Incident.last_seen:type_name -> google.protobuf.Timestamp
+	14, // 6: fedrelay.v1.Incident.first_seen:type_name -> google.protobuf.Timestamp
+	14, // 7: fedrelay.v1.Incident.last_seen:type_name -> google.protobuf.Timestamp
 	0,  // 8: fedrelay.v1.AdminService.Status:input_type -> fedrelay.v1.StatusRequest
 	6,  // 9: fedrelay.v1.AdminService.Reload:input_type -> fedrelay.v1.ReloadRequest
 	8,  // 10: fedrelay.v1.AdminService.VerifyCollection:input_type -> fedrelay.v1.VerifyCollectionRequest
 	10, // 11: fedrelay.v1.AdminService.RecoverCollection:input_type -> fedrelay.v1.RecoverCollectionRequest
-	1,  // 12: fedrelay.v1.AdminService.Status:output_type -> fedrelay.v1.StatusResponse
-	7,  // 13: fedrelay.v1.AdminService.Reload:output_type -> fedrelay.v1.ReloadResponse
-	9,  // 14: fedrelay.v1.AdminService.VerifyCollection:output_type -> fedrelay.v1.VerifyCollectionResponse
-	11, // 15: fedrelay.v1.AdminService.RecoverCollection:output_type -> fedrelay.v1.RecoverCollectionResponse
-	12, // [12:16] is the sub-list for method output_type
-	8,  // [8:12] is the sub-list for method input_type
+	12, // 12: fedrelay.v1.AdminService.Backup:input_type -> fedrelay.v1.BackupRequest
+	1,  // 13: fedrelay.v1.AdminService.Status:output_type -> fedrelay.v1.StatusResponse
+	7,  // 14: fedrelay.v1.AdminService.Reload:output_type -> fedrelay.v1.ReloadResponse
+	9,  // 15: fedrelay.v1.AdminService.VerifyCollection:output_type -> fedrelay.v1.VerifyCollectionResponse
+	11, // 16: fedrelay.v1.AdminService.RecoverCollection:output_type -> fedrelay.v1.RecoverCollectionResponse
+	13, // 17: fedrelay.v1.AdminService.Backup:output_type -> fedrelay.v1.BackupResponse
+	13, // [13:18] is the sub-list for method output_type
+	8,  // [8:13] is the sub-list for method input_type
 	8,  // [8:8] is the sub-list for extension type_name
 	8,  // [8:8] is the sub-list for extension extendee
 	0,  // [0:8] is the sub-list for field type_name
@@ -1045,7 +1134,7 @@ func file_fedrelay_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fedrelay_v1_admin_proto_rawDesc), len(file_fedrelay_v1_admin_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   12,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -48,12 +48,21 @@ func (o Opener) Open(collection string) (replica.Store, tombstones.Store, error)
 	if err != nil {
 		return nil, nil, err
 	}
-	ledger, err := o.Engine.Store("ledger/"+subject, filepath.Join(o.Ledger, subject))
+	ledger, err := o.OpenLedger(collection)
 	if err != nil {
 		return nil, nil, err
 	}
-	names := o.Ring.MAC("names " + subject)
-	return &store{kv: records, names: names, now: o.Now}, &ledgerStore{kv: ledger, names: names}, nil
+	return &store{kv: records, names: o.Ring.MAC("names " + subject), now: o.Now}, ledger, nil
+}
+
+// OpenLedger opens a collection's ledger, and leaves its records alone.
+func (o Opener) OpenLedger(collection string) (tombstones.Store, error) {
+	subject := "collections/" + collection
+	ledger, err := o.Engine.Store("ledger/"+subject, filepath.Join(o.Ledger, subject))
+	if err != nil {
+		return nil, err
+	}
+	return &ledgerStore{kv: ledger, names: o.Ring.MAC("names " + subject)}, nil
 }
 
 // store is a [replica.Store].

@@ -34,6 +34,8 @@ const (
 	// AdminServiceRecoverCollectionProcedure is the procedure name of the AdminService's
 	// RecoverCollection RPC.
 	AdminServiceRecoverCollectionProcedure = "/fedrelay.v1.AdminService/RecoverCollection"
+	// AdminServiceBackupProcedure is the procedure name of the AdminService's Backup RPC.
+	AdminServiceBackupProcedure = "/fedrelay.v1.AdminService/Backup"
 )
 
 var (
@@ -65,6 +67,13 @@ var (
 			Procedure:  AdminServiceRecoverCollectionProcedure,
 		}
 	})
+	adminServiceBackupSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeServer,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("Backup"),
+			Procedure:  AdminServiceBackupProcedure,
+		}
+	})
 )
 
 // AdminServiceClient is a client for the fedrelay.v1.AdminService service.
@@ -79,12 +88,35 @@ type AdminServiceClient interface {
 	// RecoverCollection ends a recovery without the members that it waits for.
 	// Deletions still hold, but a value may be older than it was until they return.
 	RecoverCollection(context.Context, *apiv1.RecoverCollectionRequest) (*apiv1.RecoverCollectionResponse, error)
+	// Backup streams a backup, which is whole only if the call ends without an
+	// error. It is encrypted under the master key, which is not in it.
+	Backup(context.Context, *apiv1.BackupRequest) (AdminServiceBackupClientStream, error)
 }
 
 // NewAdminServiceClient constructs a client for the fedrelay.v1.AdminService service. Multiple
 // service clients may share a single connect.Client.
 func NewAdminServiceClient(client *connect.Client) AdminServiceClient {
 	return &adminServiceClient{client: client}
+}
+
+// AdminServiceBackupClientStream is the client stream for the AdminService's Backup RPC.
+type AdminServiceBackupClientStream struct {
+	stream connect.ClientStream
+}
+
+// Receive returns the next response message from the server.
+func (s AdminServiceBackupClientStream) Receive() (*apiv1.BackupResponse, error) {
+	var res apiv1.BackupResponse
+	if err := s.stream.Receive(&res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+// Close releases the stream's resources. It is idempotent and is typically deferred to clean up a
+// stream abandoned before io.EOF.
+func (s AdminServiceBackupClientStream) Close() error {
+	return s.stream.Close()
 }
 
 // AdminServiceHandler is an implementation of the fedrelay.v1.AdminService service.
@@ -99,6 +131,9 @@ type AdminServiceHandler interface {
 	// RecoverCollection ends a recovery without the members that it waits for.
 	// Deletions still hold, but a value may be older than it was until they return.
 	RecoverCollection(context.Context, *apiv1.RecoverCollectionRequest) (*apiv1.RecoverCollectionResponse, error)
+	// Backup streams a backup, which is whole only if the call ends without an
+	// error. It is encrypted under the master key, which is not in it.
+	Backup(context.Context, *apiv1.BackupRequest, AdminServiceBackupServerStream) error
 }
 
 // RegisterAdminServiceHandler registers svc as the fedrelay.v1.AdminService implementation on
@@ -110,7 +145,23 @@ func RegisterAdminServiceHandler(server *connect.Server, svc AdminServiceHandler
 		connect.Method{Spec: adminServiceReloadSpec(), Handler: adapter.reload},
 		connect.Method{Spec: adminServiceVerifyCollectionSpec(), Handler: adapter.verifyCollection},
 		connect.Method{Spec: adminServiceRecoverCollectionSpec(), Handler: adapter.recoverCollection},
+		connect.Method{Spec: adminServiceBackupSpec(), Handler: adapter.backup},
 	)
+}
+
+// AdminServiceBackupServerStream is the server stream for the AdminService's Backup RPC.
+type AdminServiceBackupServerStream struct {
+	stream connect.ServerStream
+}
+
+// SendHeaders flushes the response headers without a message. The first Send does this implicitly.
+func (s AdminServiceBackupServerStream) SendHeaders() error {
+	return s.stream.SendHeaders()
+}
+
+// Send sends a response message to the client.
+func (s AdminServiceBackupServerStream) Send(res *apiv1.BackupResponse) error {
+	return s.stream.Send(res)
 }
 
 // UnimplementedAdminServiceHandler returns CodeUnimplemented from all methods.
@@ -130,6 +181,10 @@ func (UnimplementedAdminServiceHandler) VerifyCollection(context.Context, *apiv1
 
 func (UnimplementedAdminServiceHandler) RecoverCollection(context.Context, *apiv1.RecoverCollectionRequest) (*apiv1.RecoverCollectionResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.RecoverCollection is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) Backup(context.Context, *apiv1.BackupRequest, AdminServiceBackupServerStream) error {
+	return connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.Backup is not implemented")
 }
 
 type adminServiceClient struct {
@@ -166,6 +221,14 @@ func (c *adminServiceClient) RecoverCollection(ctx context.Context, req *apiv1.R
 		return nil, err
 	}
 	return &res, nil
+}
+
+func (c *adminServiceClient) Backup(ctx context.Context, req *apiv1.BackupRequest) (AdminServiceBackupClientStream, error) {
+	stream, err := c.client.CallServerStream(ctx, adminServiceBackupSpec(), req)
+	if err != nil {
+		return AdminServiceBackupClientStream{}, err
+	}
+	return AdminServiceBackupClientStream{stream: stream}, nil
 }
 
 type adminServiceHandler struct{ svc AdminServiceHandler }
@@ -216,4 +279,12 @@ func (h adminServiceHandler) recoverCollection(ctx context.Context, _ connect.Sp
 		return err
 	}
 	return stream.Send(res)
+}
+
+func (h adminServiceHandler) backup(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.BackupRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	return h.svc.Backup(ctx, &req, AdminServiceBackupServerStream{stream: stream})
 }

@@ -1,0 +1,128 @@
+// Package backup reads and writes a backup: one stream, encrypted and
+// checksummed, of a relay's files and of the rows of its stores.
+//
+// It starts with a header in clear, which is enough to tell a foreign backup,
+// a newer one and a wrong key from damage. The rest is items, cut into sealed
+// chunks. Each chunk is bound to the header, to its place and to whether it is
+// the last, so that nothing can be changed, reordered or cut off unnoticed.
+package backup
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"github.com/fedrelay/fedrelay/internal/keys"
+)
+
+const (
+	magic   = "fedrelay backup\n"
+	version = 1
+
+	chunkBytes = 256 << 10
+	lastChunk  = 1 << 31 // in a chunk's length
+	// maxFieldBytes is above the largest row of any store.
+	maxFieldBytes = 1 << 30
+)
+
+// Why a backup cannot be read.
+var (
+	ErrNotBackup = errors.New("this is not a fedrelay backup; name a file that \"fedrelay backup\" wrote")
+	ErrNewer     = errors.New("the backup is from a newer release")
+	ErrCut       = errors.New("the backup is cut short; copy it again, or use another")
+	ErrDamaged   = errors.New("the backup is damaged; copy it again, or use another")
+	ErrWrongKey  = errors.New("wrong master key: it is not the one that this backup was made with; use that one")
+)
+
+// Header says whose backup it is.
+type Header struct {
+	Domain string
+	// Relay tells apart relays of one domain that init made separately.
+	Relay   keys.Sum
+	Created time.Time
+}
+
+// Kind is the kind of an item.
+type Kind byte
+
+// The kinds of item. Rows follow their store, in order of key.
+const (
+	File  Kind = iota + 1 // Name is its role or its path, and Value its contents
+	Store                 // Name is its subject
+	Row                   // Name is its key
+	Key                   // a row with no value
+)
+
+// Item is one thing in a backup.
+type Item struct {
+	Kind        Kind
+	Name, Value []byte
+}
+
+// envelope is the header as it is stored, after the magic and before its
+// SHA-256. Every version begins with the same magic and the version.
+type envelope struct {
+	Version  uint16
+	Salt     keys.Key
+	KeyCheck keys.Key
+	Relay    keys.Sum
+	Created  int64
+	Domain   [256]byte
+}
+
+func (e *envelope) key(master keys.Key, purpose string) keys.Key {
+	return master.Derive(fmt.Sprintf("backup %s %x", purpose, e.Salt))
+}
+
+func (e *envelope) encode() (encoded []byte, sum [sha256.Size]byte) {
+	encoded, err := binary.Append([]byte(magic), binary.BigEndian, e)
+	if err != nil {
+		panic(err) // Only a type of no fixed size fails.
+	}
+	sum = sha256.Sum256(encoded)
+	return append(encoded, sum[:]...), sum
+}
+
+func readEnvelope(r io.Reader) (*envelope, error) {
+	e := new(envelope)
+	raw := make([]byte, len(magic)+binary.Size(e)+sha256.Size)
+	n, err := io.ReadFull(r, raw)
+	_, _ = binary.Decode(raw[len(magic):], binary.BigEndian, e) // raw is long enough.
+	switch whole, _ := e.encode(); {
+	case err != nil && !isEOF(err):
+		return nil, err
+	case n == 0 || !bytes.HasPrefix([]byte(magic), raw[:min(n, len(magic))]):
+		return nil, ErrNotBackup
+	case e.Version > version && n >= len(magic)+2:
+		return nil, fmt.Errorf("%w: its format is %d, and this one reads up to %d; upgrade fedrelay", ErrNewer, e.Version, version)
+	case err != nil:
+		return nil, ErrCut
+	case !bytes.Equal(raw, whole):
+		return nil, ErrDamaged
+	}
+	return e, nil
+}
+
+func isEOF(err error) bool { return errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) }
+
+// chunker seals or opens the chunks of one backup, in order.
+type chunker struct {
+	sealer *keys.Sealer
+	header [sha256.Size]byte
+	next   uint64
+}
+
+func newChunker(e *envelope, master keys.Key, rand io.Reader) chunker {
+	_, sum := e.encode()
+	return chunker{sealer: keys.NewSealer(e.key(master, "chunks"), rand), header: sum}
+}
+
+// place returns what the next chunk is bound to, given its length word.
+func (c *chunker) place(word uint32) []byte {
+	c.next++
+	return binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint64(c.header[:], c.next), word)
+}

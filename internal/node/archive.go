@@ -1,0 +1,214 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"log/slog"
+	"path/filepath"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/backup"
+	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/keys"
+)
+
+// Source is a backup to restore or to verify.
+type Source struct {
+	// Open returns the backup from its start. It is read twice, once to be
+	// checked and once to be unpacked, and step names which.
+	Open func(step string) (io.Reader, error)
+	// MasterKey is the file of the key that opens it. Empty means the relay's own.
+	MasterKey string
+}
+
+// Contents describes a backup.
+type Contents struct {
+	Domain                                          string
+	Created                                         time.Time
+	Peers, Collections                              int
+	Queued, Inbox, DeadLetters, Records, Tombstones int64
+}
+
+// archive is a backup that has been read to its end, and found whole.
+type archive struct {
+	backup.Header
+	source    Source
+	master    keys.Key
+	ring      *keys.Ring
+	files     map[string][]byte
+	diskBytes uint64 // what its stores need, at a generous estimate
+}
+
+// checkArchive reads a whole backup, and writes nothing. The relay in dir, if
+// there is one, says where the master key is; accept may refuse the header.
+func checkArchive(ctx context.Context, h host.Host, dir string, source Source, accept func(backup.Header) error) (*archive, error) {
+	in, err := source.Open("checking")
+	if err != nil {
+		return nil, err
+	}
+	r, err := backup.NewReader(in)
+	if err != nil {
+		return nil, err
+	}
+	if err := accept(r.Header); err != nil {
+		return nil, err
+	}
+	a := &archive{Header: r.Header, source: source, files: map[string][]byte{}}
+	if a.master, err = findMaster(h, dir, source.MasterKey); err != nil {
+		return nil, err
+	}
+	if err := r.Unlock(a.master); err != nil {
+		return nil, err
+	}
+	if err := a.survey(ctx, r); err != nil {
+		return nil, err
+	}
+	if a.ring, err = keys.OpenRing(h, a.master, a.files[keyringFile]); err != nil || a.files[settingsFile] == nil {
+		return nil, backup.ErrDamaged
+	}
+	return a, nil
+}
+
+func findMaster(h host.Host, dir, named string) (keys.Key, error) {
+	if named != "" {
+		return keys.LoadMaster(h, named)
+	}
+	path := filepath.Join(dir, "keys", "master.key")
+	if cfg, err := config.LoadSettings(h, dir); err == nil {
+		path = cfg.Paths.MasterKey
+	}
+	master, err := keys.LoadMaster(h, path)
+	if errors.Is(err, fs.ErrNotExist) {
+		err = fmt.Errorf("no master key at %s, and a backup never holds it; put your copy there, or name it with --master-key", path)
+	}
+	return master, err
+}
+
+func (a *archive) survey(ctx context.Context, r *backup.Reader) error {
+	// A store is written through its log, and compacted as it goes.
+	const rowOverhead, storeOverhead, slack = keys.SealOverhead + 16, 64 << 10, 64 << 20
+	a.diskBytes = slack
+	stores := map[string]bool{}
+	for ctx.Err() == nil {
+		item, err := r.Next()
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		switch item.Kind {
+		case backup.File:
+			a.files[string(item.Name)] = append([]byte{}, item.Value...)
+		case backup.Store:
+			subject := string(item.Name)
+			if !validSubject(subject) || stores[subject] {
+				return backup.ErrDamaged
+			}
+			stores[subject], a.diskBytes = true, a.diskBytes+storeOverhead
+		default:
+			if len(stores) == 0 || len(item.Name) == 0 {
+				return backup.ErrDamaged
+			}
+			a.diskBytes += uint64(len(item.Name)+len(item.Value)+rowOverhead) * 5 / 4
+		}
+	}
+	return ctx.Err()
+}
+
+// archivedConfig is the backup's configuration as a [config.Files], for a
+// relay in a directory.
+type archivedConfig struct {
+	*archive
+	dir string
+}
+
+func (c archivedConfig) ReadFile(path string) ([]byte, error) {
+	name, err := filepath.Rel(c.dir, path)
+	if text, ok := c.files[name]; ok && err == nil {
+		return text, nil
+	}
+	return nil, fs.ErrNotExist
+}
+
+func (c archivedConfig) List(dir string) (names []string, _ error) {
+	for name := range c.files {
+		if isConfigFile(name) && filepath.Join(c.dir, filepath.Dir(name)) == dir {
+			names = append(names, filepath.Base(name))
+		}
+	}
+	return names, nil
+}
+
+// checkSpace holds the estimate against the disk that dir is, or will be, on.
+func (a *archive) checkSpace(h host.Host, dir string) error {
+	usage, err := h.FS.GetDiskUsage(dir)
+	for errors.Is(err, fs.ErrNotExist) && dir != filepath.Dir(dir) {
+		dir = filepath.Dir(dir)
+		usage, err = h.FS.GetDiskUsage(dir)
+	}
+	if err == nil && usage.AvailBytes < a.diskBytes {
+		return fmt.Errorf("not enough space: unpacking the backup needs about %s beside what is there, and the disk of %s has %s free; make room first",
+			humanize.IBytes(a.diskBytes), dir, humanize.IBytes(usage.AvailBytes))
+	}
+	return nil
+}
+
+// unpacked returns the storage in a directory that unpack fills: the data's
+// stores, and the ledger's under ledger/.
+func unpacked(h host.Host, dir string, ring *keys.Ring, log *slog.Logger) *storage {
+	cfg := new(config.Relay)
+	cfg.Paths.Data, cfg.Paths.Ledger = dir, filepath.Join(dir, "ledger")
+	return newStorage(h, cfg, ring, log, nil)
+}
+
+// unpack reads the backup again, and durably makes its stores in dir.
+func (a *archive) unpack(ctx context.Context, h host.Host, dir string, log *slog.Logger) (err error) {
+	in, err := a.source.Open("unpacking")
+	if err != nil {
+		return err
+	}
+	r, err := backup.NewReader(in)
+	if err != nil {
+		return err
+	}
+	if err := r.Unlock(a.master); err != nil || r.Header != a.Header {
+		return errors.New("the backup changed while it was being read; try again")
+	}
+	s := unpacked(h, dir, a.ring, log)
+	defer func() { err = errors.Join(err, s.close()) }()
+
+	item, err := r.Next()
+	rows := func(add func(key, value []byte)) error {
+		for item, err = r.Next(); err == nil && item.Kind >= backup.Row && ctx.Err() == nil; item, err = r.Next() {
+			if item.Kind == backup.Key {
+				add(item.Name, nil)
+			} else {
+				add(item.Name, append([]byte{}, item.Value...))
+			}
+		}
+		return ctx.Err()
+	}
+	for err == nil {
+		if item.Kind != backup.Store {
+			item, err = r.Next()
+			continue
+		}
+		store, failed := s.store(string(item.Name))
+		if failed == nil {
+			failed = store.Import(rows)
+		}
+		if failed != nil {
+			return failed
+		}
+	}
+	if errors.Is(err, io.EOF) {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,173 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"log/slog"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/backup"
+	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/keys"
+	"github.com/fedrelay/fedrelay/internal/kv"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/relay/apiv1"
+	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
+)
+
+// The names of files in a backup, beside those under peers/ and collections/.
+const (
+	settingsFile = "relay.toml"
+	keyringFile  = "keys/keyring"
+)
+
+// keyFiles says where each secret that a backup holds belongs. The master key
+// is not among them.
+func keyFiles(cfg *config.Relay) map[string]string {
+	files := map[string]string{
+		keyringFile: cfg.Paths.Keyring, "keys/identity.key": cfg.Paths.IdentityKey, "keys/admin.token": cfg.Paths.AdminToken,
+	}
+	if cfg.APITLS.Cert != "" {
+		files["keys/api.crt"], files["keys/api.key"] = cfg.APITLS.Cert, cfg.APITLS.Key
+	}
+	return files
+}
+
+func fingerprint(ring *keys.Ring) keys.Sum { return ring.MAC("fingerprint").Sum() }
+
+// Backup writes a backup of the relay in dir. If that runs, it fails with
+// [ErrRunning] before it writes anything, and the relay's API is the way.
+func Backup(ctx context.Context, h host.Host, dir string, out io.Writer, log *slog.Logger) error {
+	cfg, err := config.LoadSettings(h, dir)
+	if err != nil {
+		return err
+	}
+	s, err := openStorage(h, cfg, log, nil)
+	if err != nil {
+		return err
+	}
+	return errors.Join(s.backup(ctx, out, s.storesOf), s.close())
+}
+
+func (a admin) Backup(ctx context.Context, _ *apiv1.BackupRequest, stream apiv1connect.AdminServiceBackupServerStream) error {
+	err := a.backup(ctx, streamWriter{stream}, func(group string) ([]*kv.Store, error) {
+		a.reloading <- struct{}{} // A reload opens stores too.
+		defer func() { <-a.reloading }()
+		return a.storesOf(group)
+	})
+	if err != nil && ctx.Err() == nil && refusal.ReasonOf(err) == "" {
+		return refusal.Errorf(refusal.Unavailable, "%v", err)
+	}
+	return err
+}
+
+type streamWriter struct {
+	stream apiv1connect.AdminServiceBackupServerStream
+}
+
+func (w streamWriter) Write(b []byte) (int, error) {
+	return len(b), w.stream.Send(&apiv1.BackupResponse{Data: b})
+}
+
+func (s *storage) storesOf(group string) (stores []*kv.Store, err error) {
+	subjects, err := s.subjects(group)
+	for _, subject := range subjects {
+		store, err := s.store(subject)
+		if err != nil {
+			return nil, err
+		}
+		stores = append(stores, store)
+	}
+	return stores, err
+}
+
+func (s *storage) backup(ctx context.Context, out io.Writer, storesOf func(group string) ([]*kv.Store, error)) error {
+	h, paths := s.host, s.config.Paths
+	// The files as they are now must be able to open what is in the backup.
+	if onDisk, err := keys.LoadRing(h, paths.MasterKey, paths.Keyring); err != nil {
+		return err
+	} else if fingerprint(onDisk) != fingerprint(s.ring) {
+		return fmt.Errorf("%s is not the keyring that the relay runs with; put that one back", paths.Keyring)
+	}
+	master, err := keys.LoadMaster(h, paths.MasterKey)
+	if err != nil {
+		return err
+	}
+	w, err := backup.NewWriter(out, backup.Header{Domain: s.config.Domain, Relay: fingerprint(s.ring), Created: h.Now()}, master, h.Rand)
+	if err != nil {
+		return err
+	}
+	if err := s.backUpFiles(w); err != nil {
+		return err
+	}
+	// The ledgers come last, so that they have every deletion that the
+	// snapshots of their collections show.
+	for _, group := range []string{"", peerStores, collectionStores, ledgerStores} {
+		stores, err := storesOf(group)
+		if err != nil {
+			return err
+		}
+		for _, store := range stores {
+			if err := backUpStore(ctx, w, store); err != nil {
+				return err
+			}
+		}
+	}
+	return w.Finish()
+}
+
+func (s *storage) backUpFiles(w *backup.Writer) error {
+	files := keyFiles(s.config)
+	files[settingsFile] = filepath.Join(s.config.Dir, settingsFile)
+	for _, dir := range configDirs {
+		names, err := s.host.List(filepath.Join(s.config.Dir, dir))
+		if err != nil && !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		for _, name := range names {
+			if isConfigFile(dir + "/" + name) {
+				files[dir+"/"+name] = filepath.Join(s.config.Dir, dir, name)
+			}
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(files)) {
+		text, err := s.host.ReadFile(files[name])
+		if err != nil {
+			return err
+		}
+		if err := w.Add(backup.Item{Kind: backup.File, Name: []byte(name), Value: text}); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+var configDirs = [...]string{"peers", "collections"}
+
+func isConfigFile(name string) bool {
+	dir, base, _ := strings.Cut(name, "/")
+	return slices.Contains(configDirs[:], dir) && base == filepath.Base(base) && base[0] != '.' && strings.HasSuffix(base, ".toml")
+}
+
+func backUpStore(ctx context.Context, w *backup.Writer, store *kv.Store) error {
+	if err := w.Add(backup.Item{Kind: backup.Store, Name: []byte(store.Subject())}); err != nil {
+		return err
+	}
+	return store.Export(func(key, value []byte) error {
+		item := backup.Item{Kind: backup.Row, Name: key, Value: value}
+		if value == nil {
+			item.Kind = backup.Key
+		}
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		return w.Add(item)
+	})
+}

@@ -1,0 +1,79 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"strings"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/backup"
+	"github.com/fedrelay/fedrelay/internal/host"
+)
+
+// Verify is a restore drill. It unpacks a backup into scratch, which the caller
+// removes, and reads all of it back as a relay would. Of the relay in dir, if
+// there is one, it uses only the master key.
+func Verify(ctx context.Context, h host.Host, dir string, source Source, scratch string, log *slog.Logger) (*Contents, error) {
+	a, err := checkArchive(ctx, h, dir, source, func(backup.Header) error { return nil })
+	if err != nil {
+		return nil, err
+	}
+	cfg, err := config.Load(archivedConfig{a, "."}, ".")
+	if err != nil {
+		return nil, fmt.Errorf("the backup is intact, but a relay would not start with the configuration in it: %w", err)
+	}
+	if err := a.checkSpace(h, scratch); err != nil {
+		return nil, err
+	}
+	if err := a.unpack(ctx, h, scratch, log); err != nil {
+		return nil, err
+	}
+	c := &Contents{Domain: a.Domain, Created: a.Created, Peers: len(cfg.Peers), Collections: len(cfg.Collections)}
+	s := unpacked(h, scratch, a.ring, log)
+	if err := errors.Join(s.readBack(ctx, c), s.close()); err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func (s *storage) readBack(ctx context.Context, c *Contents) error {
+	for _, group := range []string{"", peerStores, collectionStores, ledgerStores} {
+		stores, err := s.storesOf(group)
+		if err != nil {
+			return err
+		}
+		for _, store := range stores {
+			if err := store.Export(func(_, _ []byte) error { return ctx.Err() }); err != nil {
+				return err
+			}
+			if err := s.count(ctx, store.Subject(), c); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+func (s *storage) count(ctx context.Context, subject string, c *Contents) error {
+	if name, ok := strings.CutPrefix(subject, collectionStores); ok {
+		records, _, err := s.collections().Open(name)
+		if err != nil {
+			return err
+		}
+		state, err := records.State(ctx)
+		c.Records, c.Tombstones = c.Records+int64(state.Records), c.Tombstones+int64(state.Tombstones)
+		return err
+	}
+	if !strings.HasPrefix(subject, peerStores) {
+		return nil
+	}
+	store, err := s.openPeer(subject)
+	if err != nil {
+		return err
+	}
+	stats, err := store.Stats()
+	c.Queued, c.Inbox, c.DeadLetters = c.Queued+stats.Queued, c.Inbox+stats.Inbox, c.DeadLetters+stats.DeadLetters
+	return err
+}

@@ -1,0 +1,86 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"log/slog"
+	"path/filepath"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/host"
+)
+
+// Files in the ledger's directory, which a restore does not replace.
+const (
+	lockFile = "LOCK"
+	// restoredFile says that every collection is to recover. It is written
+	// before the reason for that disappears, and removed when each has noted it.
+	restoredFile = "RESTORED"
+)
+
+// ErrRunning means that another process, or another Node, has the directory.
+var ErrRunning = errors.New("a relay is already running")
+
+// lockRelay takes the lock that a serving relay holds.
+func lockRelay(h host.Host, cfg *config.Relay) (io.Closer, error) {
+	if err := ensureDir(h, cfg.Paths.Ledger, 0o700); err != nil {
+		return nil, err
+	}
+	path := filepath.Join(cfg.Paths.Ledger, lockFile)
+	lock, err := h.FS.Lock(path)
+	if _, unopened := errors.AsType[*fs.PathError](err); unopened {
+		return nil, err
+	} else if err != nil {
+		return nil, fmt.Errorf("%w on %s (it holds %s); stop it first, or name another directory with --dir", ErrRunning, cfg.Dir, path)
+	}
+	return lock, nil
+}
+
+// ensureDir leaves a directory that exists alone, as its parent may be read-only.
+func ensureDir(h host.Host, dir string, mode fs.FileMode) error {
+	if exists, err := h.Exists(dir); err != nil || exists {
+		return err
+	}
+	return h.MkdirAll(dir, mode)
+}
+
+func markRestored(h host.Host, cfg *config.Relay) error {
+	return h.WriteFile(filepath.Join(cfg.Paths.Ledger, restoredFile), nil, 0o600)
+}
+
+// requireLedger refuses data without the ledger that belongs to it.
+func requireLedger(h host.Host, cfg *config.Relay) error {
+	data, ledger := cfg.Paths.Data, cfg.Paths.Ledger
+	// The marks are made before any store. A ledger directory without them is
+	// a mount point whose disk is not there.
+	for _, pair := range [][2]string{{data, ledger}, {filepath.Join(data, localSubject), filepath.Join(ledger, "marks")}} {
+		hasData, dataErr := h.Exists(pair[0])
+		hasLedger, ledgerErr := h.Exists(pair[1])
+		if err := errors.Join(dataErr, ledgerErr); err != nil {
+			return err
+		}
+		if hasData && !hasLedger {
+			return fmt.Errorf("%s is here, but the deletion ledger in %s is not; mount its disk or, if it is lost for good, run: fedrelay ledger rebuild",
+				data, ledger)
+		}
+	}
+	return nil
+}
+
+// RebuildLedger puts the tombstones of a stopped relay's collections into its
+// ledger, which it makes if need be, and returns their names.
+func RebuildLedger(ctx context.Context, h host.Host, dir string, log *slog.Logger) ([]string, error) {
+	cfg, err := config.LoadSettings(h, dir)
+	if err != nil {
+		return nil, err
+	}
+	s, err := lockStorage(h, cfg, log, nil)
+	if err != nil {
+		return nil, err
+	}
+	names, err := s.collections().RebuildLedger(ctx, h.FS)
+	return names, errors.Join(err, s.close())
+}

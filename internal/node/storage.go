@@ -1,0 +1,162 @@
+package node
+
+import (
+	"errors"
+	"io"
+	"io/fs"
+	"log/slog"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/incident"
+	"github.com/fedrelay/fedrelay/internal/keys"
+	"github.com/fedrelay/fedrelay/internal/kv"
+	"github.com/fedrelay/fedrelay/internal/kv/localstore"
+	"github.com/fedrelay/fedrelay/internal/kv/peerstore"
+	"github.com/fedrelay/fedrelay/internal/kv/recordstore"
+)
+
+// storage is a relay's stores. A running relay has one, and so does a command
+// that works on a stopped one.
+type storage struct {
+	host host.Host
+	log  *slog.Logger
+	// config is as it was at the start. Peers and collections may have been
+	// reloaded since.
+	config    *config.Relay
+	ring      *keys.Ring
+	incidents *incident.Log
+	engine    *kv.Engine
+	lock      io.Closer // nil if the caller holds it
+}
+
+// newStorage starts an engine on cfg's paths, and looks at nothing there.
+func newStorage(h host.Host, cfg *config.Relay, ring *keys.Ring, log *slog.Logger, metrics prometheus.Registerer) *storage {
+	s := &storage{host: h, log: log, config: cfg, ring: ring, incidents: incident.NewLog(h.Now, log)}
+	s.engine = kv.NewEngine(kv.Config{
+		Host: h, Ring: ring, Incidents: s.incidents, Log: log, Metrics: metrics,
+		Data: cfg.Paths.Data, Ledger: cfg.Paths.Ledger, MinFree: cfg.Storage.MinFree,
+	})
+	return s
+}
+
+// openStorage locks a relay's directories, and readies its stores for use.
+func openStorage(h host.Host, cfg *config.Relay, log *slog.Logger, metrics prometheus.Registerer) (*storage, error) {
+	if err := requireLedger(h, cfg); err != nil {
+		return nil, err
+	}
+	return lockStorage(h, cfg, log, metrics)
+}
+
+func lockStorage(h host.Host, cfg *config.Relay, log *slog.Logger, metrics prometheus.Registerer) (*storage, error) {
+	ring, err := keys.LoadRing(h, cfg.Paths.MasterKey, cfg.Paths.Keyring)
+	if err != nil {
+		return nil, err
+	}
+	lock, err := lockRelay(h, cfg)
+	if err != nil {
+		return nil, err
+	}
+	s := newStorage(h, cfg, ring, log, metrics)
+	s.lock = lock
+	for _, step := range []func() error{s.noticeWipe, s.finishRestore, s.attachIncidents} {
+		if err := step(); err != nil {
+			return nil, errors.Join(err, s.close())
+		}
+	}
+	return s, nil
+}
+
+func (s *storage) close() error {
+	err := s.engine.Close()
+	if s.lock != nil {
+		err = errors.Join(err, s.lock.Close())
+	}
+	return err
+}
+
+// noticeWipe relies on init having made the data directory.
+func (s *storage) noticeWipe() error {
+	if exists, err := s.host.Exists(s.config.Paths.Data); err != nil || exists {
+		return err
+	}
+	if err := markRestored(s.host, s.config); err != nil {
+		return err
+	}
+	return s.host.MkdirAll(s.config.Paths.Data, 0o700)
+}
+
+func (s *storage) attachIncidents() error {
+	local, err := s.store(localSubject)
+	if err != nil {
+		return err
+	}
+	// With that store quarantined, incidents are still logged and listed.
+	if err := s.incidents.Attach(localstore.New(local, s.ring)); err != nil && local.Err() == nil {
+		return err
+	}
+	return nil
+}
+
+// A store's subject is its path under data/, or ledger/ and its path under that.
+const (
+	localSubject     = "local"
+	peerStores       = "peers/"
+	collectionStores = "collections/"
+	ledgerStores     = "ledger/collections/"
+)
+
+func (s *storage) dir(subject string) string {
+	if path, ok := strings.CutPrefix(subject, "ledger/"); ok {
+		return filepath.Join(s.config.Paths.Ledger, path)
+	}
+	return filepath.Join(s.config.Paths.Data, subject)
+}
+
+func (s *storage) store(subject string) (*kv.Store, error) {
+	return s.engine.Store(subject, s.dir(subject))
+}
+
+func (s *storage) openPeer(subject string) (*peerstore.Store, error) {
+	raw, err := s.store(subject)
+	if err != nil {
+		return nil, err
+	}
+	return peerstore.Open(s.host, s.ring, s.incidents, raw)
+}
+
+func (s *storage) collections() recordstore.Opener {
+	return recordstore.Opener{Engine: s.engine, Ring: s.ring, Now: s.host.Now, Data: s.config.Paths.Data, Ledger: s.config.Paths.Ledger}
+}
+
+// subjects lists the stores of one group that are on disk, configured or not.
+func (s *storage) subjects(group string) (subjects []string, err error) {
+	names, err := s.host.List(s.dir(group))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	slices.Sort(names)
+	for _, name := range names {
+		if validSubject(group + name) {
+			subjects = append(subjects, group+name)
+		}
+	}
+	return subjects, nil
+}
+
+func validSubject(subject string) bool {
+	switch group, name := filepath.Split(subject); group {
+	case peerStores:
+		domain, err := config.ParseDomain(name)
+		return err == nil && domain == name
+	case collectionStores, ledgerStores:
+		return config.CheckCollectionName(name) == nil
+	default:
+		return subject == localSubject
+	}
+}
