@@ -69,7 +69,7 @@ func (a *app) root() *cobra.Command {
 		}
 	}
 	section("Set up:", a.demo(), a.init(), a.card(), a.peer(), a.collection())
-	section("Run:", a.serve(), a.status(), a.reload())
+	section("Run:", a.serve(), a.status(), a.reload(), a.bench())
 	section("Messages:", a.send(), a.fetch(), a.trace())
 	section("Records:", a.put(), a.get(), a.delete(), a.list(), a.changes(), a.confirm())
 	section("Backups:", a.backup(), a.restore(), a.ledger())
