@@ -78,8 +78,20 @@ func codeFor(reason refusal.Reason, procedure string) connect.Code {
 	}
 }
 
-// requestStream gives a reason to each failure to read a request.
-type requestStream struct{ connect.ServerStream }
+// requestStream gives a reason to each failure to read a request or to answer it.
+type requestStream struct {
+	connect.ServerStream
+	ctx context.Context
+}
+
+// Send takes a client that has gone for one that cancelled, which is not logged.
+func (s requestStream) Send(msg any) error {
+	err := s.ServerStream.Send(msg)
+	if err != nil && s.ctx.Err() != nil {
+		return s.ctx.Err()
+	}
+	return err
+}
 
 func (s requestStream) Receive(msg any) error {
 	err := s.ServerStream.Receive(msg)

@@ -131,7 +131,7 @@ func errStopping() error {
 
 func (s *Server) intercept(next connect.ServerFunc) connect.ServerFunc {
 	return func(ctx context.Context, spec connect.Spec, stream connect.ServerStream) error {
-		err := s.run(ctx, func(ctx context.Context) error { return next(ctx, spec, requestStream{stream}) })
+		err := s.run(ctx, func(ctx context.Context) error { return next(ctx, spec, requestStream{stream, ctx}) })
 		if err != nil {
 			return s.fail(spec, err)
 		}
