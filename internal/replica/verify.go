@@ -11,7 +11,7 @@ import (
 )
 
 // verifyTimeout is how long a member has to be compared with.
-const verifyTimeout = 2 * time.Minute
+const verifyTimeout = time.Minute
 
 var errNoAgreement = errors.New("the member has not accepted this replica's offer")
 
