@@ -75,16 +75,21 @@ func BenchmarkTombstoneSize(bench *testing.B) {
 }
 
 func compactedSize(tb testing.TB, dir string) uint64 {
-	db, err := pebble.Open(dir, compactOptions())
+	db, err := pebble.Open(dir, compactOptions(tb))
 	must(tb, err)
 	defer func() { must(tb, db.Close()) }()
 	must(tb, db.Compact(context.Background(), []byte{0}, []byte{0xff}, false))
 	return uint64(db.Metrics().Total().TablesSize)
 }
 
+// quiet is a logger for Pebble that passes on only what is wrong.
+type quiet struct{ testing.TB }
+
+func (quiet) Infof(string, ...any) {}
+
 // compactOptions are those of the engine that decide a table's size.
-func compactOptions() *pebble.Options {
-	o := &pebble.Options{ErrorIfNotExists: true}
+func compactOptions(tb testing.TB) *pebble.Options {
+	o := &pebble.Options{ErrorIfNotExists: true, Logger: quiet{tb}}
 	o.ApplyCompressionSettings(func() pebble.DBCompressionSettings { return pebble.DBCompressionNone })
 	o.Levels[0].FilterPolicy = bloom.FilterPolicy(10)
 	return o

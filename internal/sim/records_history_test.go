@@ -21,7 +21,14 @@ var recordSeeds = flag.Uint64("record-seeds", 3, "how many random histories of r
 // within an instant is still the scheduler's.
 func TestRandomHistoriesConvergeAndKeepDeletions(t *testing.T) {
 	for i, f := range flavours() {
+		var seeds []uint64
 		for seed := range *recordSeeds {
+			seeds = append(seeds, seed)
+		}
+		if f.policy == "monotonic-version" && *recordSeeds <= 8 {
+			seeds = append(seeds, 8) // It leaves a reader with an inferred deletion.
+		}
+		for _, seed := range seeds {
 			t.Run(fmt.Sprint(f.policy, "/", seed), func(t *testing.T) {
 				RunSeed(t, seed, func(w *World) {
 					h := newSaga(w, f, rand.New(rand.NewPCG(seed, uint64(i))))
@@ -176,18 +183,39 @@ func (h *saga) check() {
 	}
 }
 
-// finish heals the network. Every writer then comes to show the same, and so
-// does every reader, unless it holds the last copy of something that it may not
-// pass on: a deletion that it inferred from a value which is lost.
+// finish heals the network, and every member comes to show the same.
 func (h *saga) finish() {
 	h.Net.Heal()
 	var all []*Relay
 	for _, m := range h.members {
+		m.awaitReady()
 		all = append(all, m.Relay)
 	}
+	h.redoInferredDeletions()
 	converge(all...)
 	h.check()
 	for _, r := range all {
 		same(h.World, "unauthorized", len(r.recordIncidents("unauthorized")), 0)
+	}
+}
+
+// redoInferredDeletions does what the docs tell an operator to do about the one
+// thing that a member cannot give back to a writer that has lost everything: a
+// tombstone without a seal, inferred from a later life that it has lost too.
+func (h *saga) redoInferredDeletions() {
+	for i, key := range h.keys {
+		writer := h.writers[i%len(h.writers)]
+		for _, m := range h.members {
+			_, err := m.Get(context.Background(), &apiv1.GetRequest{Collection: notes, Key: key})
+			held := client.Detail(err)
+			if held.GetReason() != "DELETED" || held.GetVersion() != 0 || m == writer || !h.owned && slices.Contains(h.writers, m) {
+				continue
+			}
+			h.T.Logf("%s has only inferred that life %d of %s ended", m.Domain, held.GetGeneration(), key)
+			for life := range held.GetGeneration() {
+				_, _ = writer.tryWrite(inLife(life+1, h.put(key, 1))) // It fails unless that life has yet to begin.
+				writer.write(inLife(life+1, deleteOf(key)))
+			}
+		}
 	}
 }
