@@ -31,7 +31,7 @@ func (s *Store) openDB() error {
 	}
 	options := s.options()
 	options.ErrorIfNotExists = true
-	db, err := pebble.Open(s.dir, options)
+	db, err := s.openPebble(s.dir, options)
 	// Pebble marks only some damage as corruption, so it is the machine's
 	// troubles that are told apart: no space, no descriptors, no permission.
 	if errno, ok := errors.AsType[syscall.Errno](err); ok && errno != syscall.ENOENT && !pebble.IsCorruptionError(err) {
@@ -71,7 +71,7 @@ func (s *Store) create() error {
 	if err := h.MkdirAll(filepath.Dir(s.dir), 0o700); err != nil {
 		return err
 	}
-	db, err := pebble.Open(aside, s.options())
+	db, err := s.openPebble(aside, s.options())
 	if err != nil {
 		return err
 	}
