@@ -54,6 +54,14 @@ func (in *intake) Keep(m queue.Message) {
 	in.entries = append(append(in.entries, in.last.id[:]...), in.last.digest[:]...)
 }
 
+// truncate takes back all but the first n messages that were kept.
+func (in *intake) truncate(n int) {
+	for i := n; i < len(in.messages); i++ {
+		delete(in.pending, idHash(in.entries[i*idEntryBytes:]))
+	}
+	in.messages, in.entries = in.messages[:n], in.entries[:n*idEntryBytes]
+}
+
 // runs cuts what was kept into runs, each with its id entries.
 func (in *intake) runs() iter.Seq2[[]queue.Message, []byte] {
 	return func(yield func([]queue.Message, []byte) bool) {

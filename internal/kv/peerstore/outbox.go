@@ -9,26 +9,6 @@ import (
 	"github.com/fedrelay/fedrelay/queue"
 )
 
-// Append takes all of a submission or none.
-func (s *Store) Append(sub queue.Submission, limits config.Queue) (duplicates int, err error) {
-	lowDisk := s.kv.CheckSpace()
-	err = s.update(func(tx *txn) error {
-		in := s.newIntake(tx, s.out, sub.Tenant, sub.Mailbox, len(sub.Messages))
-		if duplicates, err = sub.Admit(limits, s.out.usage(sub.Mailbox, lowDisk), in); err != nil {
-			return err
-		}
-		for messages, ids := range in.runs() {
-			s.lastTag = queue.NextTag(s.lastTag, tx.now, s.host.Uint64())
-			s.out.add(tx, sub.Mailbox, runHead{
-				epoch: tx.Epoch(), tag: s.lastTag, tenant: sub.Tenant, sentAt: tx.now, deadline: tx.now.Add(sub.TTL),
-			}, messages, ids)
-		}
-		s.trimSentIDs(tx, limits)
-		return nil
-	})
-	return duplicates, err
-}
-
 // Trace looks up a message by its id.
 func (s *Store) Trace(tenant, mailbox, id string) (fate queue.Fate, err error) {
 	err = s.update(func(tx *txn) error {

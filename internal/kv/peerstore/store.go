@@ -46,8 +46,9 @@ type Store struct {
 	incidents *incident.Log
 	cursorMAC *keys.MAC
 	// synced is the count of received messages that may be told to the peer.
-	synced atomic.Uint64
-	kv     *kv.Store
+	synced  atomic.Uint64
+	appends appends
+	kv      *kv.Store
 
 	out, in *box
 	leases  *leases

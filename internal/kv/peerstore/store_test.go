@@ -15,6 +15,7 @@ import (
 	"github.com/fedrelay/fedrelay/internal/incident"
 	"github.com/fedrelay/fedrelay/internal/keys"
 	"github.com/fedrelay/fedrelay/internal/kv"
+	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/queue"
 )
 
@@ -253,5 +254,34 @@ func TestEverythingIsClearedAwayInTheEnd(t *testing.T) {
 	}
 	if a.dead.dropped != 12*sweepSteps || b.dead.dropped != 6*sweepSteps-1 {
 		t.Errorf("dropped %d and %d dead letters", a.dead.dropped, b.dead.dropped)
+	}
+}
+
+func TestSendsThatShareARunSucceedAndFailAlone(t *testing.T) {
+	a, b := newFixture(t), newFixture(t)
+	a.limits.Queue.MaxMessages = 5
+	call := func(mailbox string, ids ...string) *appendCall {
+		c := &appendCall{Submission: queue.Submission{Mailbox: mailbox, TTL: time.Hour}, limits: a.limits.Queue}
+		for _, id := range ids {
+			m, _ := queue.AppendMessage(nil, id[:1], nil, []byte(id))
+			c.Messages = append(c.Messages, m)
+		}
+		return c
+	}
+	calls := []*appendCall{
+		call("box", "1", "2"), call("other", "1"), call("box", "3", "1 changed"), call("box", "2", "4"),
+		call("box", "5", "6", "7"), call("box", "3"), call("other", "2"),
+	}
+	a.appendGroup(slices.Clone(calls))
+	var got []string
+	for _, c := range calls {
+		got = append(got, fmt.Sprint(c.duplicates, refusal.ReasonOf(c.err)))
+	}
+	if want := []string{"0", "0", "0ID_REUSED", "1", "0QUEUE_FULL", "0", "0QUEUE_FULL"}; !slices.Equal(got, want) {
+		t.Errorf("got %q, want %q", got, want)
+	}
+	a.restart(a.synced())
+	if runs, ids := len(a.offer(b, "box", 100)), b.take("box", 100); runs != 1 || fmt.Sprint(ids) != "[1 2 4 3]" {
+		t.Errorf("got %v in %d runs, want [1 2 4 3] in one", ids, runs)
 	}
 }
