@@ -37,9 +37,10 @@ type Store interface {
 	queue.Sink
 	queue.Inbox
 	queue.Keeper
-	// Retry returns what SaveRetry last stored, durably.
+	// Retry returns what SaveRetry was last given. That is durable at once if it
+	// is urgent, and otherwise by the time the store is closed.
 	Retry() Retry
-	SaveRetry(Retry) error
+	SaveRetry(_ Retry, urgent bool) error
 }
 
 // Options is what a network needs.
@@ -74,7 +75,12 @@ type Network struct {
 	cancel  context.CancelCauseFunc
 	workers sync.WaitGroup
 	roster  atomic.Pointer[roster]
+	// saving bounds the stores that are opened for their retry state at one
+	// time. When the network goes, every peer fails at once.
+	saving chan struct{}
 }
+
+const maxSaving = 4
 
 // roster is the configured peers. It is replaced, never changed.
 type roster struct {
@@ -85,7 +91,7 @@ type roster struct {
 
 // Start opens the socket, and begins to dial and to accept the given peers.
 func Start(o Options, peers map[string]config.Peer) (*Network, error) {
-	n := &Network{Options: o, boot: o.Host.Uint64(), codec: wire.NewCodec()}
+	n := &Network{Options: o, boot: o.Host.Uint64(), codec: wire.NewCodec(), saving: make(chan struct{}, maxSaving)}
 	n.ctx, n.cancel = context.WithCancelCause(context.Background())
 	n.roster.Store(&roster{})
 	var err error

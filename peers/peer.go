@@ -149,10 +149,14 @@ func (p *Peer) saveRetry() {
 	p.mu.Lock()
 	retry := p.breaker.Retry
 	p.mu.Unlock()
-	if stored := p.store.Retry(); retry.Failures != stored.Failures || retry.Open != stored.Open {
-		if err := p.store.SaveRetry(retry); err != nil {
-			p.log.Debug("retry state not stored", "error", err)
-		}
+	stored := p.store.Retry()
+	if retry.Failures == stored.Failures && retry.Open == stored.Open {
+		return
+	}
+	p.net.saving <- struct{}{}
+	defer func() { <-p.net.saving }()
+	if err := p.store.SaveRetry(retry, retry.urgentAfter(stored, p.net.Host.Now())); err != nil {
+		p.log.Debug("retry state not stored", "error", err)
 	}
 }
 

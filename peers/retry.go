@@ -21,6 +21,16 @@ type Retry struct {
 	LastError   string
 }
 
+// briefWait is a wait that a crash may cut short.
+const briefWait = 5 * time.Minute
+
+// urgentAfter reports whether r is worth opening a store for. One more failure
+// of an open breaker is not, or each dead peer would keep its store busy for
+// ever; a crash then costs an early dial.
+func (r Retry) urgentAfter(stored Retry, now time.Time) bool {
+	return !r.Open || !stored.Open || r.NextAttempt.Sub(now) > briefWait
+}
+
 // errBusy is an answer that proves neither failure nor progress.
 var errBusy = errors.New("busy")
 

@@ -7,6 +7,7 @@
 package kv
 
 import (
+	"context"
 	"errors"
 	"log/slog"
 	"maps"
@@ -61,13 +62,14 @@ type Engine struct {
 	space   space
 	marks   *Store
 
-	stop   chan struct{}
+	stop   context.CancelFunc
 	upkeep sync.WaitGroup
 
-	mu     sync.Mutex
-	stores map[string]*Store   // by subject
-	open   map[*Store]struct{} // those that hold a Pebble database
-	dirty  map[*Store]struct{} // those that changed since they were marked
+	mu       sync.Mutex
+	stores   map[string]*Store   // by subject
+	open     map[*Store]struct{} // those that hold a Pebble database
+	dirty    map[*Store]struct{} // those that changed since they were marked
+	littered map[*Store]struct{} // those that may be worth compacting
 }
 
 // NewEngine starts an engine. It opens no store.
@@ -81,16 +83,19 @@ func NewEngine(cfg Config) *Engine {
 			Help:    "Time from the start of a write transaction to the end of its sync.",
 			Buckets: prometheus.ExponentialBuckets(0.00025, 4, 8),
 		}, []string{"store"}),
-		stop:   make(chan struct{}),
-		stores: map[string]*Store{},
-		open:   map[*Store]struct{}{},
-		dirty:  map[*Store]struct{}{},
+		stores:   map[string]*Store{},
+		open:     map[*Store]struct{}{},
+		dirty:    map[*Store]struct{}{},
+		littered: map[*Store]struct{}{},
 	}
 	if cfg.Metrics != nil {
 		cfg.Metrics.MustRegister(e.latency)
 	}
 	e.marks = e.newStore("ledger/marks", filepath.Join(cfg.Ledger, "marks"))
-	e.upkeep.Go(e.keepUp)
+	ctx, stop := context.WithCancel(context.Background())
+	e.stop = stop
+	e.upkeep.Go(func() { e.keepUp(ctx) })
+	e.upkeep.Go(func() { e.reclaim(ctx) })
 	return e
 }
 
@@ -131,7 +136,7 @@ func (e *Engine) newStore(subject, dir string) *Store {
 
 // Close syncs, marks and closes every store. No transaction may be under way.
 func (e *Engine) Close() error {
-	close(e.stop)
+	e.stop()
 	e.upkeep.Wait()
 	e.writeMarks()
 	e.mu.Lock()
@@ -146,12 +151,12 @@ func (e *Engine) Close() error {
 	return err
 }
 
-func (e *Engine) keepUp() {
+func (e *Engine) keepUp(ctx context.Context) {
 	tick := time.NewTicker(upkeepInterval)
 	defer tick.Stop()
 	for {
 		select {
-		case <-e.stop:
+		case <-ctx.Done():
 			return
 		case <-tick.C:
 			e.writeMarks()

@@ -8,12 +8,17 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 )
 
-// openPebble opens a database of the store's on a failStop file system.
+// openPebble opens a database of the store's. An open that fails early, as for
+// want of descriptors, can be tried again. One that fails after it has begun
+// its log has failed to write, and leaves a goroutine behind at each try.
 func (s *Store) openPebble(dir string, options *pebble.Options) (*pebble.DB, error) {
-	fs := failStop{options.FS, s, new(atomic.Bool)}
+	fs := &failStop{FS: options.FS, store: s}
 	options.FS = fs
-	defer fs.opened.Store(true)
-	return pebble.Open(dir, options)
+	db, err := pebble.Open(dir, options)
+	if err != nil && fs.logging.Load() {
+		s.fatal(err)
+	}
+	return db, err
 }
 
 // failStop is the file system as Pebble sees it. It ends the process at those
@@ -22,35 +27,30 @@ func (s *Store) openPebble(dir string, options *pebble.Options) (*pebble.DB, err
 // and the relay would live on with Pebble's locks held for ever.
 type failStop struct {
 	vfs.FS
-	store *Store
-	// opened is set once Pebble has opened. Until then it returns the error of
-	// a log that cannot be made, and the store is only unavailable.
-	opened *atomic.Bool
+	store   *Store
+	logging atomic.Bool
 }
 
-func (fs failStop) Create(name string, category vfs.DiskWriteCategory) (vfs.File, error) {
+func (fs *failStop) Create(name string, category vfs.DiskWriteCategory) (vfs.File, error) {
 	f, err := fs.FS.Create(name, category)
 	return fs.created(name, f, err)
 }
 
-func (fs failStop) ReuseForWrite(old, name string, category vfs.DiskWriteCategory) (vfs.File, error) {
+func (fs *failStop) ReuseForWrite(old, name string, category vfs.DiskWriteCategory) (vfs.File, error) {
 	f, err := fs.FS.ReuseForWrite(old, name, category)
 	return fs.created(name, f, err)
 }
 
-func (fs failStop) created(name string, f vfs.File, err error) (vfs.File, error) {
-	switch {
-	case !strings.HasSuffix(name, ".log"):
+func (fs *failStop) created(name string, f vfs.File, err error) (vfs.File, error) {
+	if !strings.HasSuffix(name, ".log") {
 		return f, err
-	case err == nil:
-		return failStopFile{f, fs.store}, nil
-	case fs.opened.Load():
-		fs.store.fatal(err)
 	}
-	return nil, err
+	fs.logging.Store(true)
+	log := failStopFile{f, fs.store}
+	return log, log.check(err)
 }
 
-func (fs failStop) OpenDir(name string) (vfs.File, error) {
+func (fs *failStop) OpenDir(name string) (vfs.File, error) {
 	dir, err := fs.FS.OpenDir(name)
 	if err != nil {
 		return nil, err
@@ -67,6 +67,10 @@ func (f failStopFile) Write(b []byte) (int, error) {
 	n, err := f.File.Write(b)
 	return n, f.check(err)
 }
+
+// Preallocate does nothing. Pebble would reserve a memtable's worth of disk for
+// each log and keep it after closing, which for a thousand stores is gigabytes.
+func (failStopFile) Preallocate(_, _ int64) error { return nil }
 
 func (f failStopFile) Sync() error     { return f.check(f.File.Sync()) }
 func (f failStopFile) SyncData() error { return f.check(f.File.SyncData()) }

@@ -2,6 +2,7 @@ package kv
 
 import (
 	"crypto/rand"
+	"errors"
 	"log/slog"
 	"strings"
 	"sync/atomic"
@@ -17,41 +18,49 @@ import (
 	"github.com/fedrelay/fedrelay/internal/keys"
 )
 
-// Pebble panics if it cannot start a new log. That must reach Host.Fatal, and
-// not the caller, who may be an HTTP server that recovers.
-func TestFailureToStartALogIsFatal(t *testing.T) {
-	var failing atomic.Bool
-	disk := errorfs.Wrap(vfs.NewMem(), errorfs.InjectorFunc(func(op errorfs.Op) error {
-		if failing.Load() && (op.Kind == errorfs.OpCreate || op.Kind == errorfs.OpReuseForWrite) && strings.HasSuffix(op.Path, ".log") {
-			return syscall.ENOSPC
-		}
-		return nil
-	}))
-	fatal, escaped := make(chan error), make(chan any)
-	h := host.Host{Now: time.Now, Rand: rand.Reader, FS: disk, Fatal: func(err error) {
-		fatal <- err
-		select {} // Like a process that has exited, the engine is never closed.
-	}}
-	log := slog.New(slog.DiscardHandler)
-	s := storeOf(t, NewEngine(Config{
-		Host: h, Ring: keys.NewRing(keys.Key{}, h.Rand), Incidents: incident.NewLog(h.Now, log), Log: log, Data: "/data", Ledger: "/ledger",
-	}), "a")
-	succeed(t, s.Update(setting("first")))
+// A write that fails must reach Host.Fatal. It must not come back to the caller
+// as a panic, from which an HTTP server would recover, nor as an error that the
+// caller would try again, leaving a goroutine of Pebble's behind each time.
+func TestFailedWriteIsFatal(t *testing.T) {
+	for name, c := range map[string]struct{ store, file string }{
+		"a new log":             {"open", ".log"},
+		"the end of an opening": {"closed", ".dbtmp"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			var failing atomic.Bool
+			disk := errorfs.Wrap(vfs.NewMem(), errorfs.InjectorFunc(func(op errorfs.Op) error {
+				if failing.Load() && (op.Kind == errorfs.OpCreate || op.Kind == errorfs.OpReuseForWrite) && strings.HasSuffix(op.Path, c.file) {
+					return syscall.ENOSPC
+				}
+				return nil
+			}))
+			fatal, returned := make(chan error), make(chan error)
+			h := host.Host{Now: time.Now, Rand: rand.Reader, FS: disk, Fatal: func(err error) {
+				fatal <- err
+				select {} // Like a process that has exited, the engine is never closed.
+			}}
+			log := slog.New(slog.DiscardHandler)
+			e := NewEngine(Config{
+				Host: h, Ring: keys.NewRing(keys.Key{}, h.Rand), Incidents: incident.NewLog(h.Now, log), Log: log, Data: "/data", Ledger: "/ledger",
+			})
+			succeed(t, storeOf(t, e, "open").Update(setting("first")))
+			s := storeOf(t, e, c.store)
 
-	failing.Store(true)
-	go func() {
-		defer func() { escaped <- recover() }()
-		_ = s.Update(func(tx *Tx) error {
-			tx.Set([]byte("too large for the first memtable"), make([]byte, 1<<20))
-			return nil
+			failing.Store(true)
+			go func() {
+				returned <- s.Update(func(tx *Tx) error {
+					tx.Set([]byte("too large for the first memtable"), make([]byte, 1<<20))
+					return nil
+				})
+			}()
+			select {
+			case err := <-fatal:
+				if !errors.Is(err, syscall.ENOSPC) {
+					t.Errorf("the cause is not in %q", err)
+				}
+			case err := <-returned:
+				t.Errorf("the write came back to its caller: %v", err)
+			}
 		})
-	}()
-	select {
-	case err := <-fatal:
-		if !strings.Contains(err.Error(), syscall.ENOSPC.Error()) {
-			t.Errorf("the cause is not in %q", err)
-		}
-	case cause := <-escaped:
-		t.Errorf("the write came back to its caller, with the panic %v", cause)
 	}
 }

@@ -3,6 +3,7 @@ package kv
 import (
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cockroachdb/pebble/v2"
@@ -19,6 +20,7 @@ type Store struct {
 	engine       *Engine
 	subject, dir string
 	signer       history.Signer
+	garbage      atomic.Int64 // bytes deleted since the last compaction of it all
 
 	// turn is held by the one transaction that may write, and to open or close
 	// the database. It is a channel because its holder may wait for the disk,
@@ -47,6 +49,13 @@ func (s *Store) Signer() history.Signer { return s.signer }
 
 // Exists reports whether the store has been created.
 func (s *Store) Exists() (bool, error) { return s.engine.cfg.Host.Exists(s.dir) }
+
+// IsOpen reports whether a transaction would find the database open.
+func (s *Store) IsOpen() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.db != nil
+}
 
 // Update runs fn as the only writer, commits what it wrote, and returns when
 // that and everything before it is synced. Concurrent calls share one sync.
@@ -89,6 +98,7 @@ func (s *Store) apply(fn func(*Tx) error) (at history.Position, wrote bool, err 
 		s.fatal(err)
 	}
 	s.head = tx.head
+	s.addGarbage(tx.garbage)
 	s.engine.space.written.Add(int64(batch.Len()))
 
 	s.mu.Lock()

@@ -20,11 +20,12 @@ import (
 // Reads return no error. One that fails finds nothing, and the transaction
 // then fails as a whole, whatever its function returns.
 type Tx struct {
-	store  *Store
-	reader pebble.Reader
-	batch  *pebble.Batch
-	head   head
-	err    error
+	store   *Store
+	reader  pebble.Reader
+	batch   *pebble.Batch
+	head    head
+	garbage int64
+	err     error
 }
 
 func (tx *Tx) run(fn func(*Tx) error) error {
@@ -83,8 +84,9 @@ func (tx *Tx) SetKey(key []byte) { tx.Corrupt(tx.batch.Set(key, nil, nil)) }
 func (tx *Tx) Delete(key []byte) { tx.Corrupt(tx.batch.Delete(key, nil)) }
 
 // DeleteSized is Delete for a large value of about the given size. Knowing
-// it, Pebble gives the space back sooner.
+// it, the engine gives the space back sooner.
 func (tx *Tx) DeleteSized(key []byte, size int) {
+	tx.garbage += int64(size)
 	tx.Corrupt(tx.batch.DeleteSized(key, uint32(size+keys.SealOverhead), nil))
 }
 

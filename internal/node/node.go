@@ -12,6 +12,7 @@ import (
 
 	"connectrpc.com/connect/v2"
 	"github.com/prometheus/client_golang/prometheus"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/conflict"
@@ -145,11 +146,13 @@ func (n *Node) peerStore(domain string) (peers.Store, error) {
 	return s, nil
 }
 
-func (n *Node) closePeerStores() (err error) {
+func (n *Node) closePeerStores() error {
+	var g errgroup.Group
+	g.SetLimit(8) // Each may have to open its store, and wait for the disk.
 	for _, s := range n.peerStores {
-		err = errors.Join(err, s.Close())
+		g.Go(s.Close)
 	}
-	return err
+	return g.Wait()
 }
 
 // Close ends every call and link, and syncs and closes every store.

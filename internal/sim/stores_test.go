@@ -71,19 +71,12 @@ func TestNoMessageIsStoredOrLoggedInClear(t *testing.T) {
 func TestStoresCloseWhenIdleAndStatusOpensNone(t *testing.T) {
 	Run(t, func(w *World) {
 		a, b := filled(w, "1", "2")
-		isOpen := func() bool {
-			lock, err := b.Disk().Lock(Dir + "/data/peers/a.example/LOCK")
-			if err == nil {
-				w.must(lock.Close())
-			}
-			return err != nil
-		}
 		leased := b.lease(&apiv1.FetchRequest{Mailbox: "box", MaxMessages: 1, Lease: durationpb.New(time.Hour)})
-		same(w, "open in use", isOpen(), true)
-		w.Within(2*time.Minute, "it closes", func() bool { return !isOpen() })
+		same(w, "open in use", b.hasOpen(a), true)
+		w.Within(2*time.Minute, "it closes", func() bool { return !b.hasOpen(a) })
 		same(w, "inbox", b.Peer(a).GetInbox(), 2)
 		same(w, "another mailbox", len(b.lease(&apiv1.FetchRequest{Mailbox: "other"})), 0)
-		same(w, "open after status and an empty fetch", isOpen(), false)
+		same(w, "open after status and an empty fetch", b.hasOpen(a), false)
 
 		b.expect("box", "2") // The lease has outlived the closing.
 		b.ack(leased)
@@ -139,4 +132,45 @@ func TestWrongMasterKeyIsNotCalledCorruption(t *testing.T) {
 		a.SetFile("keys/master.key", string(other))
 		mentions(w, []string{fmt.Sprint(a.TryStart())}, "wrong master key")
 	})
+}
+
+func TestDeadPeersStoreStaysClosed(t *testing.T) {
+	Run(t, func(w *World) {
+		a, b := pair(w, "[retry]\ninitial = '2m'\n[breaker]\nfailures = 1", "")
+		b.Stop()
+		a.send(b, "box", "waits")
+		w.Eventually("the store closes", func() bool { return !a.hasOpen(b) })
+		w.Eventually("more failures", func() bool {
+			same(w, "open", a.hasOpen(b), false)
+			return a.Peer(b).GetFailures() == 3
+		})
+		a.Stop()
+		a.Start()
+		same(w, "failures after a restart", a.Peer(b).GetFailures(), 3)
+	})
+}
+
+func TestDrainedBacklogGivesItsDiskBack(t *testing.T) {
+	Run(t, func(w *World) {
+		a, b := pair(w, "", "")
+		for _, id := range numbered("m", 12) {
+			req := letters(b, "box", id)
+			req.Messages[0].Payload = make([]byte, 1<<20)
+			a.post(req)
+		}
+		a.awaitDrained(b)
+		b.Stop()
+		b.Start() // That turns the log into tables.
+		same(w, "the backlog is on disk", b.Peer(a).GetDiskBytes() > 12<<20, true)
+		b.expect("box", numbered("m", 12)...)
+		w.Within(10*time.Second, "the disk is given back", func() bool { return b.Peer(a).GetDiskBytes() < 1<<20 })
+	})
+}
+
+func (r *Relay) hasOpen(peer *Relay) bool {
+	lock, err := r.Disk().Lock(Dir + "/data/peers/" + peer.Domain + "/LOCK")
+	if err == nil {
+		r.world.must(lock.Close())
+	}
+	return err != nil
 }

@@ -11,10 +11,15 @@ func (s *Store) Retry() (r peers.Retry) {
 	return r
 }
 
-// SaveRetry stores the link's retry state.
-func (s *Store) SaveRetry(r peers.Retry) error {
+// SaveRetry stores the link's retry state. Unless it is urgent, a store that is
+// closed stays closed, and Close writes it.
+func (s *Store) SaveRetry(r peers.Retry, urgent bool) error {
+	if !urgent && !s.kv.IsOpen() {
+		s.kv.Exclusive(func() { s.retry, s.retryUnsaved = r, true })
+		return nil
+	}
 	return s.kv.Update(func(tx *kv.Tx) error {
-		s.retry = r
+		s.retry, s.retryUnsaved = r, false
 		tx.Set(kv.Key(retryTable), kv.Row{}.Int(int64(r.Failures)).Bool(r.Open).Time(r.NextAttempt).Text(r.LastError))
 		return nil
 	})

@@ -60,7 +60,9 @@ type Store struct {
 	renumbered renumbering
 	received   uint64
 	remembered queue.Standing
-	retry      peers.Retry
+
+	retry        peers.Retry
+	retryUnsaved bool
 }
 
 // Open loads the peer's store in s. A store that does not exist yet is left
@@ -163,6 +165,19 @@ func (s *Store) Stats() (stats queue.Stats, err error) {
 	})
 	stats.DiskBytes = s.kv.DiskBytes()
 	return stats, s.kv.Err()
+}
+
+// Close stores what was not worth a write of its own.
+func (s *Store) Close() error {
+	if s.kv.Err() != nil {
+		return nil
+	}
+	if !s.idle(func() bool { return !s.retryUnsaved }) {
+		if err := s.SaveRetry(s.Retry(), true); err != nil {
+			return err
+		}
+	}
+	return s.saveAttempts()
 }
 
 // idle reports whether a call has nothing to do, by what is in memory, so
