@@ -30,7 +30,7 @@ type Pair interface {
 
 // Workload says what to send.
 type Workload struct {
-	// Size is the length of a payload, at least 48 bytes.
+	// Size is the length of a payload, at least 32 bytes.
 	Size int
 	// Batch is the number of messages to a call.
 	Batch int

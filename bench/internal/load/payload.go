@@ -1,7 +1,6 @@
 package load
 
 import (
-	"crypto/subtle"
 	"encoding/binary"
 	"encoding/hex"
 	"errors"
@@ -10,12 +9,11 @@ import (
 	"time"
 )
 
-// A payload is a checksum, a stamp and random bytes. The stamp is masked with
-// the first of those, or its zeros would be a gift to a compressor.
+// A payload is a checksum, a stamp and random bytes. The first of those seed a
+// mask for the stamp, or its zeros would be a gift to a compressor.
 const (
-	stampAt    = 4
-	stampBytes = 20
-	maskAt     = stampAt + stampBytes
+	laneAt, sequenceAt, dueAt = 4, 8, 16
+	seedAt, minSize           = 24, 32
 
 	idBytes = 16 // before hex
 )
@@ -27,26 +25,29 @@ type stamp struct {
 	due      time.Duration // since the flow was made
 }
 
+// masked is its own inverse.
+func (s stamp) masked(payload []byte) stamp {
+	mask := rand.NewPCG(binary.LittleEndian.Uint64(payload[seedAt:]), 0)
+	return stamp{s.lane ^ uint32(mask.Uint64()), s.sequence ^ mask.Uint64(), s.due ^ time.Duration(mask.Uint64())}
+}
+
 func (s stamp) seal(payload []byte) {
-	field := payload[stampAt:maskAt]
-	binary.LittleEndian.PutUint32(field, s.lane)
-	binary.LittleEndian.PutUint64(field[4:], s.sequence)
-	binary.LittleEndian.PutUint64(field[12:], uint64(s.due))
-	subtle.XORBytes(field, field, payload[maskAt:])
-	binary.LittleEndian.PutUint32(payload, crc32.ChecksumIEEE(payload[stampAt:]))
+	s = s.masked(payload)
+	binary.LittleEndian.PutUint32(payload[laneAt:], s.lane)
+	binary.LittleEndian.PutUint64(payload[sequenceAt:], s.sequence)
+	binary.LittleEndian.PutUint64(payload[dueAt:], uint64(s.due))
+	binary.LittleEndian.PutUint32(payload, crc32.ChecksumIEEE(payload[laneAt:]))
 }
 
 func readStamp(payload []byte) (stamp, error) {
-	if len(payload) < maskAt+stampBytes || binary.LittleEndian.Uint32(payload) != crc32.ChecksumIEEE(payload[stampAt:]) {
+	if len(payload) < minSize || binary.LittleEndian.Uint32(payload) != crc32.ChecksumIEEE(payload[laneAt:]) {
 		return stamp{}, errors.New("a payload arrived damaged")
 	}
-	var field [stampBytes]byte
-	subtle.XORBytes(field[:], payload[stampAt:maskAt], payload[maskAt:])
 	return stamp{
-		lane:     binary.LittleEndian.Uint32(field[:]),
-		sequence: binary.LittleEndian.Uint64(field[4:]),
-		due:      time.Duration(binary.LittleEndian.Uint64(field[12:])),
-	}, nil
+		lane:     binary.LittleEndian.Uint32(payload[laneAt:]),
+		sequence: binary.LittleEndian.Uint64(payload[sequenceAt:]),
+		due:      time.Duration(binary.LittleEndian.Uint64(payload[dueAt:])),
+	}.masked(payload), nil
 }
 
 // generator makes one producer's batches. It competes with the servers for the

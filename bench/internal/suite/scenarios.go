@@ -80,7 +80,8 @@ func scenarios() []scenario {
 			atLeast(must, fedrelay, throughput, 6, NATSAlways), atLeast(aim, fedrelay, throughput, 1, NATSDefault)),
 		comparison("producers", "64 producers, one message of 256 B to a call", load.Workload{Size: 256, Batch: 1, Producers: 64, Duration: runTime},
 			atLeast(must, fedrelay, throughput, 4, NATSAlways), atLeast(aim, fedrelay, throughput, 1, NATSDefault)),
-		comparison("latency", "200 messages of 256 B a second", load.Workload{Size: 256, Batch: 1, Rate: 200, Duration: 4 * time.Second},
+		// The producers take turns, so that a slow call does not hold up the next.
+		comparison("latency", "200 messages of 256 B a second", load.Workload{Size: 256, Batch: 1, Producers: 8, Rate: 200, Duration: 4 * time.Second},
 			atMost(must, fedrelay, latencyP50, 1, NATSAlways), atMost(aim, fedrelay, latencyP50, 0.5, NATSAlways),
 			atMost(must, fedrelay, latencyP99, 1, NATSAlways), atMost(aim, fedrelay, latencyP99, 0.5, NATSAlways)),
 		comparison("records", "Replicated puts of 256 B, 100 to a call", puts(),

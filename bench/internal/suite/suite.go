@@ -56,8 +56,8 @@ func Catalogue() string {
 	return list.String()
 }
 
-// Select checks the parsed flags and chooses scenarios. With no names it takes
-// all that suit the flags, or with rivals all that compare.
+// Select checks the parsed flags and chooses scenarios. The name "all" takes
+// all that suit the flags. So does none, but with rivals only those that compare.
 func (s *Suite) Select(names []string) error {
 	if err := s.check(); err != nil {
 		return err
@@ -66,8 +66,9 @@ func (s *Suite) Select(names []string) error {
 		return errors.New("--rtt, --loss and your own pair would apply to fedrelay alone; leave them out of a comparison")
 	}
 	all := scenarios()
-	if len(names) == 0 {
-		s.chosen = slices.DeleteFunc(all, func(sc scenario) bool { return s.suits(sc) != nil || len(s.rivals) > 0 && !sc.compares })
+	if len(names) == 0 || slices.Equal(names, []string{"all"}) {
+		onlyComparisons := len(names) == 0 && len(s.rivals) > 0
+		s.chosen = slices.DeleteFunc(all, func(sc scenario) bool { return s.suits(sc) != nil || onlyComparisons && !sc.compares })
 		return nil
 	}
 	s.chosen = nil
