@@ -1,0 +1,164 @@
+package layers
+
+import (
+	"go/parser"
+	"go/token"
+	"io/fs"
+	"os"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+)
+
+const module = "github.com/fedrelay/fedrelay/"
+
+// In these tables a list is separated by spaces, and "x/..." is x and all below it.
+
+// allowed says which of the module's packages each may import, from the bottom
+// up. Tests may import anything.
+var allowed = map[string]string{
+	"api":               "",
+	"conflict":          "",
+	"internal/host":     "",
+	"internal/incident": "",
+	"internal/refusal":  "",
+	"internal/tomlfile": "",
+	"internal/wire":     "",
+	"relay/apiv1/...":   "relay/apiv1",
+
+	"config":           "conflict internal/tomlfile",
+	"internal/keys":    "internal/host",
+	"internal/history": "internal/keys",
+	"internal/backup":  "internal/keys",
+	"internal/setup":   "config internal/host internal/keys internal/tomlfile",
+	"relay/client":     "relay/apiv1/...",
+
+	// The rules, and the services. They declare the stores that they need.
+	"queue":            "config internal/history internal/refusal",
+	"tombstones":       "conflict",
+	"peers":            basics + "internal/wire queue relay/apiv1",
+	"internal/replica": basics + "conflict internal/wire relay/apiv1/... tombstones",
+	"internal/mail":    basics + "peers queue relay/apiv1",
+	"internal/server":  basics + "internal/wire relay/apiv1/...",
+
+	// The Pebble engine, which only internal/node knows of.
+	"internal/kv":             basics,
+	"internal/kv/localstore":  basics + "internal/kv",
+	"internal/kv/peerstore":   basics + "internal/kv peers queue",
+	"internal/kv/recordstore": basics + "conflict internal/kv internal/replica tombstones",
+
+	"internal/node": basics + "conflict internal/backup internal/kv/... internal/mail internal/replica internal/server " +
+		"internal/setup peers relay/apiv1/... tombstones",
+	"relay":         whole,
+	"internal/demo": whole,
+	"internal/lab":  whole,
+	"bench/...":     whole + "bench/... internal/lab",
+	"internal/cli":  whole + "bench internal/backup internal/demo",
+	"cmd/fedrelay":  "internal/cli",
+
+	// For tests alone. The checker must know nothing but the API.
+	"internal/sim":       whole,
+	"internal/sim/check": "relay/apiv1 relay/client",
+}
+
+const (
+	basics = "config internal/history internal/host internal/incident internal/keys internal/refusal "
+	whole  = basics + "conflict internal/node internal/setup relay/... "
+)
+
+// confined says which packages alone may import a library.
+var confined = map[string]string{
+	"github.com/cockroachdb/pebble/...": "internal/kv/... internal/host internal/sim",
+	"github.com/quic-go/...":            "peers bench/...", // The benchmark measures bare QUIC too.
+	"github.com/sony/gobreaker/...":     "peers",
+	"github.com/nats-io/...":            "",
+	"testing/...":                       "internal/sim",
+}
+
+// pure are the packages that do no I/O, and effects what they therefore do without.
+const (
+	pure    = "conflict queue tombstones"
+	effects = "crypto/rand io/ioutil log/... math/rand/... net/... os/... syscall"
+)
+
+func TestImportsFollowTheLayers(t *testing.T) {
+	files := imports(t)
+	for file, imported := range files {
+		pkg := path.Dir(file)
+		var may string
+		for pattern, list := range allowed {
+			if among(pkg, pattern) {
+				may += " " + list
+			}
+		}
+		for _, name := range imported {
+			if inner, ours := strings.CutPrefix(name, module); ours && !among(inner, may) {
+				t.Errorf("%s imports %s, which the table does not allow %s", file, inner, pkg)
+			}
+			for library, users := range confined {
+				if among(name, library) && !among(pkg, users) {
+					t.Errorf("%s imports %s, which is only for: %s", file, name, users)
+				}
+			}
+			if among(pkg, pure) && among(name, effects) {
+				t.Errorf("%s imports %s, and must do no I/O", file, name)
+			}
+		}
+	}
+	for pattern := range allowed {
+		found := false
+		for file := range files {
+			found = found || among(path.Dir(file), pattern)
+		}
+		if !found {
+			t.Errorf("the table names %s, which has no code", pattern)
+		}
+	}
+}
+
+func among(name, list string) bool {
+	return slices.ContainsFunc(strings.Fields(list), func(pattern string) bool {
+		root, tree := strings.CutSuffix(pattern, "/...")
+		return name == root || tree && strings.HasPrefix(name, root+"/")
+	})
+}
+
+// imports reads the module's files instead of asking go list, so that those for
+// other systems count too.
+func imports(t *testing.T) map[string][]string {
+	root, files := os.DirFS("../.."), map[string][]string{}
+	err := fs.WalkDir(root, ".", func(name string, entry fs.DirEntry, err error) error {
+		if err != nil || name == "." {
+			return err
+		}
+		if entry.IsDir() {
+			_, err := fs.Stat(root, path.Join(name, "go.mod"))
+			if otherModule := err == nil; otherModule || entry.Name() == "testdata" || strings.HasPrefix(entry.Name(), ".") {
+				return fs.SkipDir
+			}
+		}
+		if path.Ext(name) != ".go" || strings.HasSuffix(name, "_test.go") {
+			return nil
+		}
+		source, err := fs.ReadFile(root, name)
+		if err != nil {
+			return err
+		}
+		file, err := parser.ParseFile(token.NewFileSet(), name, source, parser.ImportsOnly)
+		if err != nil {
+			return err
+		}
+		files[name] = nil
+		for _, spec := range file.Imports {
+			imported, _ := strconv.Unquote(spec.Path.Value) // The parser has checked it.
+			files[name] = append(files[name], imported)
+		}
+		return nil
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return files
+}
