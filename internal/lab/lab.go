@@ -58,7 +58,7 @@ func (l *Lab) Address() (netip.AddrPort, error) {
 	const first, count, attempts = 10_000, 22_000, 100
 	var err error
 	for range attempts {
-		address := loopback(first + rand.N[uint16](count)) //nolint:gosec // Only spreads labs apart.
+		address := loopback(first + rand.N[uint16](count))
 		if err = checkFree(address); err == nil && !l.ports[address.Port()] {
 			l.ports[address.Port()] = true
 			return address, nil
