@@ -37,7 +37,7 @@ func TestDeletionModel(t *testing.T) {
 		"VALUE_BEATS_TOMBSTONE": "buried",
 		"ANSWER_BEFORE_LEDGER":  "buried",
 		"NO_LEDGER_REPLAY":      "buried",
-		"NO_RECOVERY":           "shown",
+		"NO_RECOVERY":           "store[i].entry",
 	})
 }
 
