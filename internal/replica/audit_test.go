@@ -22,7 +22,7 @@ func (s *site) lose(collection config.Collection, key string) {
 	_, err = s.store.Commit(context.Background(), func(tx replica.Tx) error {
 		held := tx.Row(rules.ID(key))
 		older := conflict.Entry{ID: rules.ID(key), Key: key, Generation: 1, Version: 1, Origin: held.Record[0].Origin, Value: []byte("stale")}
-		// Via is kept so that the stale entry, which has no seal, is not shipped.
+		// Via is kept, since a reverted disk would add nothing to the feed.
 		tx.Replace(held, replica.Row{Record: conflict.Record{older}, Via: held.Via})
 		return nil
 	})
@@ -65,6 +65,14 @@ func TestDigestsMendWhatCursorsMissed(t *testing.T) {
 	}
 }
 
+// This is the example in docs/wire-records.md.
+func TestFingerprint(t *testing.T) {
+	rules, err := conflict.NewRules("c", conflict.Settings{Policy: conflict.TombstoneWins}, nil)
+	must(t, err)
+	e := conflict.Entry{ID: rules.ID(a + "/k"), Generation: 1, Version: 2, Origin: a, Value: []byte("v")}
+	same(t, "fingerprint", fmt.Sprintf("%x", replica.Fingerprint(conflict.Record{e})), "ea1f0a932a6650d973e146c69fd2d5a9")
+}
+
 // costOfTenDifferences returns the bytes that it takes, in both directions, to
 // find ten lost writes among n records, mend them, and prove that it has.
 func costOfTenDifferences(t testing.TB, writer, reader machine, n int) int64 {
@@ -90,8 +98,8 @@ func costOfTenDifferences(t testing.TB, writer, reader machine, n int) int64 {
 
 func TestTenDifferencesCostKilobytes(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		if cost := costOfTenDifferences(t, machine{}, machine{}, 50_000); cost > 20_000 {
-			t.Fatalf("they cost %d bytes", cost)
-		}
+		cost := costOfTenDifferences(t, machine{}, machine{}, 50_000)
+		t.Logf("%d bytes", cost)
+		same(t, "under 20 kB", cost < 20_000, true)
 	})
 }
