@@ -8,6 +8,7 @@ import (
 	"os"
 	"runtime"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
@@ -105,13 +106,23 @@ func (d *disk) MkdirAll(path string, mode os.FileMode) error {
 	return d.write("mkdir", path, func(on *vfs.MemFS) error { return on.MkdirAll(path, mode) })
 }
 
-func (d *disk) Lock(path string) (lock io.Closer, err error) {
-	err = d.write("lock", path, func(on *vfs.MemFS) (err error) {
-		lock, err = on.Lock(path)
+func (d *disk) Lock(path string) (io.Closer, error) {
+	var l lock
+	err := d.write("lock", path, func(on *vfs.MemFS) error {
+		held, err := on.Lock(path)
+		if err == nil {
+			l = sync.OnceValue(held.Close)
+			d.process.locks = append(d.process.locks, l)
+		}
 		return err
 	})
-	return lock, err
+	return l, err
 }
+
+// lock is released by its holder, or by its holder's death.
+type lock func() error
+
+func (l lock) Close() error { return l() }
 
 func (d *disk) Open(path string, o ...vfs.OpenOption) (vfs.File, error) {
 	return d.current().Open(path, o...)

@@ -45,10 +45,11 @@ type Process struct {
 	syncDelay atomic.Int64
 	crashed   atomic.Bool
 
-	mu   sync.Mutex // held during each write, so that a crash falls between two
-	disk *vfs.MemFS // where writes go
-	left *vfs.MemFS // what a crash left on the machine
-	rand *rand.Rand
+	mu    sync.Mutex // held during each write, so that a crash falls between two
+	disk  *vfs.MemFS // where writes go
+	left  *vfs.MemFS // what a crash left on the machine
+	rand  *rand.Rand
+	locks []lock
 }
 
 func (r *Relay) spawn() *Process {
@@ -93,6 +94,9 @@ func (p *Process) Crash(how Crash) *vfs.MemFS {
 	case SIGKILL:
 		// A clone has everything synced, so it is the process that gets it.
 		p.left, p.disk = p.disk, p.disk.CrashClone(vfs.CrashCloneCfg{UnsyncedDataPercent: 100, RNG: p.rand})
+		for _, l := range p.locks {
+			_ = l.Close() // It cannot fail in memory.
+		}
 	}
 	return p.left
 }

@@ -162,12 +162,18 @@ func (r *Relay) Exec(command func(host.Host) error) error {
 // ends its goroutines.
 func (r *Relay) Stop() {
 	r.world.T.Helper()
+	r.world.must(r.TryStop())
+}
+
+// TryStop is Stop for a relay whose disk may fail it.
+func (r *Relay) TryStop() error {
 	if n := r.node; n != nil {
 		r.node = nil
 		if err := n.Close(); !r.reap(r.process) {
-			r.world.must(err)
+			return err
 		}
 	}
+	return nil
 }
 
 // reap follows the end of a process, and reports whether it had crashed.

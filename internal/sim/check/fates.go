@@ -25,7 +25,7 @@ func (m *mail) checkTraces(msg *message) {
 				m.report("P2", "false trace", "#%d calls %v dead for the reason %q", t.end, msg, reason)
 			}
 		default:
-			if m.spared(msg.from, msg.to) && reason != "MAILBOX_FULL" && m.elapsed(msg.sends[len(msg.sends)-1].end, t.start) >= 2*grace {
+			if m.spared(msg.from, msg.to) && reason != "MAILBOX_FULL" && m.elapsed(msg.sends[len(msg.sends)-1].end, t.start) >= grace {
 				m.report("P3", "bystander", "#%d: %v still waits, and nothing was done to either relay", t.end, msg)
 			}
 		}
@@ -137,7 +137,7 @@ func (m *mail) checkSenderNoticed(msg *message) {
 	}
 	// The copy was made some time after To, and before the next call began.
 	f := rollbacks[0]
-	if f.To >= from || (f.To > 0 && m.elapsed(f.To, from) == 0) {
+	if f.Unfinished || f.To >= from || (f.To > 0 && m.elapsed(f.To, from) == 0) {
 		return
 	}
 	ledgerKnows := !f.Ledger && m.marked(msg.from, from, msg.stored())

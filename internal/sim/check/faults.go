@@ -36,6 +36,8 @@ type Rollback struct {
 	Ledger bool
 	// Announced says that the relay is told, as by a restore.
 	Announced bool
+	// Unfinished says that it may not have taken place.
+	Unfinished bool
 }
 
 func (h *History) addFault(f fault, note string) {

@@ -62,7 +62,11 @@ func (r *replicas) breach(key string, then, now sighting) string {
 // to wait for a member that could give back what it had shown.
 func (r *replicas) mustRecover(key string, then sighting, f fault, now sighting) bool {
 	knew := f.Announced || f.To == 0 || (!f.Ledger && then.end < f.at && r.marked(f.relay, then.start, then.end))
-	if !knew || r.elapsed(f.at, now.end) >= r.RecoveryTimeout {
+	forced := slices.ContainsFunc(r.calls, func(c *call) bool {
+		_, forces := c.req.(*apiv1.RecoverCollectionRequest)
+		return forces && c.relay == f.relay && f.at < c.end && c.start < now.end
+	})
+	if !knew || forced || r.elapsed(f.at, now.end) >= r.RecoveryTimeout {
 		return false
 	}
 	soleAuthor := r.mayWrite(f.relay, key) && (r.Owned || len(r.Writers) == 1)

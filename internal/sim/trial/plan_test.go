@@ -14,7 +14,7 @@ import (
 const (
 	day = 24 * time.Hour
 	// stormLength is how long applications and faults go on.
-	stormLength = 12 * time.Second
+	stormLength = 10 * time.Second
 
 	forbiddenMailbox = "closed-" + sim.Secret
 )
@@ -53,7 +53,7 @@ type plan struct {
 func newPlan(d dice) plan {
 	p := plan{Settings: check.Defaults(), recreate: map[string]bool{}}
 	// The cost grows with the square of the size, so small ones are commoner.
-	for i := range pick(d, 3, 3, 3, 3, 4, 4, 4, 5, 5, 6, 7) {
+	for i := range pick(d, 3, 3, 3, 3, 3, 3, 3, 4, 4, 4, 4, 5, 5, 6, 7) {
 		p.domains = append(p.domains, fmt.Sprintf("%c.example", 'a'+i))
 	}
 	if d.chance(0.25) {
@@ -100,7 +100,7 @@ func (p plan) String() string {
 
 // build makes the relays, and does not start them.
 func (p plan) build(w *sim.World) *trial {
-	t := &trial{World: w, settings: p.Settings, history: check.New(p.Settings)}
+	t := &trial{World: w, settings: p.Settings, history: check.New(p.Settings), backups: map[string]backup{}}
 	for _, domain := range p.domains {
 		t.relays = append(t.relays, w.NewRelay(domain))
 	}

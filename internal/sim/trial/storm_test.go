@@ -1,12 +1,14 @@
 package trial
 
 import (
+	"context"
 	"slices"
 	"sync/atomic"
 	"time"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 
+	"github.com/fedrelay/fedrelay/internal/node"
 	"github.com/fedrelay/fedrelay/internal/sim"
 	"github.com/fedrelay/fedrelay/internal/sim/check"
 )
@@ -62,7 +64,7 @@ func newStorm(t *trial, d dice) *storm {
 	// So a seed has only a few kinds, and many of each.
 	s.faults = some(d, []func(*machine){
 		s.impair, s.partition, s.cutPower, s.crashAtWrite, s.failSync, s.slowDisk, s.restart,
-		s.jumpClock, s.longOutage, s.wipe, s.rollBack, s.rollBack,
+		s.jumpClock, s.longOutage, s.wipe, s.rollBack, s.rollBack, s.backUpOrRestore,
 	}, 2, 7)
 	s.victims = some(d, s.victims, 1, len(s.victims))
 	return s
@@ -203,6 +205,27 @@ func (s *storm) rollBack(m *machine) {
 	r := check.Rollback{To: old.made, Ledger: s.chance(0.4)}
 	m.PutBack(old.disk, directories(r)...)
 	s.history.RolledBack(m.Domain, r)
+	// After a wipe, the old data may find no ledger.
+	if _, err := m.Disk().Stat(sim.Dir + "/ledger/marks"); err != nil {
+		s.history.Note(m.Domain, "LEDGER REBUILT")
+		if _, err := node.RebuildLedger(context.Background(), m.Host(), sim.Dir, m.Options.Log); err != nil {
+			s.T.Fatal(err)
+		}
+	}
+}
+
+// backUpOrRestore restores a relay if it has a backup, and else makes one. The
+// fuse burns through a restore, which leaves the old state or the new.
+func (s *storm) backUpOrRestore(m *machine) {
+	old, ok := s.backups[m.Domain]
+	if s.halt(m); !ok || s.chance(0.2) {
+		s.takeBackup(m.Relay)
+		return
+	}
+	s.history.RolledBack(m.Domain, check.Rollback{To: old.made, Announced: true, Unfinished: m.fuse.Load() != nil})
+	if err := s.restore(m.Relay); err != nil {
+		s.T.Fatal(err)
+	}
 }
 
 func directories(r check.Rollback) []string {

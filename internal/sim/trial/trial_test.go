@@ -25,6 +25,7 @@ type trial struct {
 	settings check.Settings
 	history  *check.History
 	relays   []*sim.Relay
+	backups  map[string]backup // the latest of each domain
 }
 
 // call makes a call and records it. An error is for the checker to judge.
