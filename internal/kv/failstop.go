@@ -32,6 +32,13 @@ type failStop struct {
 }
 
 func (fs *failStop) Create(name string, category vfs.DiskWriteCategory) (vfs.File, error) {
+	// Pebble makes a manifest and the marker that names it, and only then syncs
+	// their directory. A power cut in between could keep the marker alone.
+	if strings.HasPrefix(fs.PathBase(name), "marker.manifest.") {
+		if err := fs.store.engine.cfg.Host.SyncDir(fs.PathDir(name)); err != nil {
+			fs.store.fatal(err)
+		}
+	}
 	f, err := fs.FS.Create(name, category)
 	return fs.created(name, f, err)
 }

@@ -64,3 +64,20 @@ func TestFailedWriteIsFatal(t *testing.T) {
 		})
 	}
 }
+
+func TestManifestIsDurableBeforeItsMarkerExists(t *testing.T) {
+	disk, markers := vfs.NewCrashableMem(), 0
+	e := startEngine(t, errorfs.Wrap(disk, errorfs.InjectorFunc(func(op errorfs.Op) error {
+		if _, number, ok := strings.Cut(op.Path, ".MANIFEST-"); ok && op.Kind == errorfs.OpCreate {
+			markers++
+			manifest := disk.PathJoin(disk.PathDir(op.Path), "MANIFEST-"+number)
+			if _, err := disk.CrashClone(vfs.CrashCloneCfg{}).Stat(manifest); err != nil {
+				t.Errorf("a power cut could leave %s without its manifest: %v", op.Path, err)
+			}
+		}
+		return nil
+	})))
+	if storeOf(t, e, "a"); markers == 0 {
+		t.Error("no marker was made")
+	}
+}
