@@ -88,6 +88,13 @@ func (h Host) MkdirAll(dir string, mode fs.FileMode) error {
 		if err := h.MkdirAll(parent, mode); err != nil {
 			return err
 		}
+	default:
+		// A call that was cut short may have made the parent, and not synced its
+		// name. Where that cannot be done, the parent is not of our making.
+		err := h.SyncDir(filepath.Dir(parent))
+		if err != nil && !errors.Is(err, fs.ErrPermission) && !errors.Is(err, syscall.EROFS) && !errors.Is(err, syscall.EINVAL) {
+			return err
+		}
 	}
 	if err := h.FS.MkdirAll(dir, mode); err != nil {
 		return err
