@@ -132,9 +132,11 @@ func (m *mail) mayOvertake(later, earlier *message) bool {
 	leasedUnseen := slices.ContainsFunc(m.unansweredFetches[later.to], func(c *call) bool {
 		return c.start < seen.end && (own.attempt > 1 || c.end > seen.start)
 	})
-	// A rollback of the sender revives what the receiver never got, or has lost.
+	// A rollback of the sender revives what had expired, or what an earlier
+	// rollback had taken.
 	from := earlier.firstSent()
-	revived := m.wasRolledBack(earlier.from, from, own.end) && m.aged(from, own.end, earlier.from, earlier.to) >= earlier.ttl
+	rollbacks := len(m.between(earlier.from, from, own.end, rolledBack))
+	revived := rollbacks > 1 || (rollbacks == 1 && m.aged(from, own.end, earlier.from, earlier.to) >= earlier.ttl)
 	// So does one of the receiver, for what had expired in the mailbox or what
 	// an older copy held.
 	returned := m.wasRolledBack(earlier.to, from, own.end) && (m.wasRolledBack(earlier.from, from, own.end) ||

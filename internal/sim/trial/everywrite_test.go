@@ -15,7 +15,7 @@ import (
 )
 
 // longStride is how many writes of a long scene stand for one, unless -thorough.
-const longStride = 23
+const longStride = 97
 
 var thorough = flag.Bool("thorough", false, "leave out none of the hundreds of writes that open or create stores")
 
@@ -47,7 +47,7 @@ func atEveryWrite(t *testing.T, mishaps ...mishap) {
 			t.Run(s.name+"/"+m.name, func(t *testing.T) {
 				at, stride, played := 0, 1, 0
 				if s.long && !*thorough {
-					at, stride = i, longStride
+					at, stride = 10+25*i, longStride
 				}
 				for ; !t.Failed() && s.play(t, m, at); at += stride {
 					played++

@@ -28,6 +28,17 @@ func TestSeeds(t *testing.T) {
 	}
 }
 
+// A seed keeps its meaning only while the plan, the storm and the applications
+// roll their dice in the same way. So each cause has a direct test as well.
+func TestSeedsThatOnceFailed(t *testing.T) {
+	for _, seed := range []uint64{
+		10,  // A second rollback revives messages that the first had taken.
+		267, // A torn power cut keeps the marker of a manifest, and not the manifest.
+	} {
+		runSeed(t, seed)
+	}
+}
+
 func runSeed(t *testing.T, seed uint64) {
 	t.Run(fmt.Sprint(seed), func(t *testing.T) {
 		defer goleak.VerifyNone(t, goleak.IgnoreCurrent())
