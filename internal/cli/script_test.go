@@ -97,7 +97,8 @@ func TestEveryCommandHasAnExample(t *testing.T) {
 			t.Errorf("%v --help exits %d with:\n%s", path, status, &help)
 		}
 		visited := 1
-		for _, match := range listed.FindAllStringSubmatch(help.String(), -1) {
+		_, usage, _ := strings.Cut(help.String(), "Usage:") // A description may list other things.
+		for _, match := range listed.FindAllStringSubmatch(usage, -1) {
 			if name := match[1]; name != "help" && name != "completion" {
 				visited += visit(append(path, name)...)
 			}
