@@ -142,7 +142,8 @@ func restoration(name string, warm func(*stage), wiped []string) scene {
 func (s scene) set(w *sim.World) *stage {
 	p := plan{
 		Settings: check.Defaults(), domains: []string{"a.example", "b.example"},
-		tuning: "retry = {initial = '100ms', max = '1s', timeout = '2s'}",
+		// With one message to a round trip, the link reads the queue during syncs.
+		tuning: "retry = {initial = '100ms', max = '1s', timeout = '2s'}\nbatch = {max_messages = 1, in_flight = 1}",
 	}
 	if s.records {
 		p.collections = []string{stageCollection}
