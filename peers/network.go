@@ -30,17 +30,13 @@ import (
 	"github.com/fedrelay/fedrelay/queue"
 )
 
-// Store is all that is kept for one peer.
+// Store is one peer's messages.
 type Store interface {
 	queue.Outbox
 	queue.Source
 	queue.Sink
 	queue.Inbox
 	queue.Keeper
-	// Retry returns what SaveRetry was last given. That is durable at once if it
-	// is urgent, and otherwise by the time the store is closed.
-	Retry() Retry
-	SaveRetry(_ Retry, urgent bool) error
 }
 
 // Options is what a network needs.
@@ -54,7 +50,8 @@ type Options struct {
 	Log       *slog.Logger
 
 	// Store returns a peer's store, the same one each time.
-	Store func(domain string) (Store, error)
+	Store   func(domain string) (Store, error)
+	Retries RetryStore
 	// Arrived is told, after the sync, that a mailbox has new messages.
 	Arrived func(mailbox string)
 	// Replicate runs on each link for as long as it is up. An error ends it.
@@ -75,12 +72,7 @@ type Network struct {
 	cancel  context.CancelCauseFunc
 	workers sync.WaitGroup
 	roster  atomic.Pointer[roster]
-	// saving bounds the stores that are opened for their retry state at one
-	// time. When the network goes, every peer fails at once.
-	saving chan struct{}
 }
-
-const maxSaving = 4
 
 // roster is the configured peers. It is replaced, never changed.
 type roster struct {
@@ -91,7 +83,7 @@ type roster struct {
 
 // Start opens the socket, and begins to dial and to accept the given peers.
 func Start(o Options, peers map[string]config.Peer) (*Network, error) {
-	n := &Network{Options: o, boot: o.Host.Uint64(), codec: wire.NewCodec(), saving: make(chan struct{}, maxSaving)}
+	n := &Network{Options: o, boot: o.Host.Uint64(), codec: wire.NewCodec()}
 	n.ctx, n.cancel = context.WithCancelCause(context.Background())
 	n.roster.Store(&roster{})
 	var err error

@@ -42,6 +42,7 @@ type Peer struct {
 	changed  signal        // for the dialler: links, retry state or config
 	shipping chan struct{} // held by the one link that ships
 	shipper  atomic.Pointer[shipper]
+	saved    Retry // belongs to keepLinked
 
 	mu      sync.Mutex
 	links   []*link
@@ -67,11 +68,12 @@ func (s signal) raise() {
 }
 
 func newPeer(n *Network, cfg config.Peer, store Store) *Peer {
+	saved, _ := n.Retries.Retry(cfg.Domain) // Without it, the backoff starts afresh.
 	p := &Peer{
 		net: n, domain: cfg.Domain, log: n.Log.With("peer", cfg.Domain), store: store,
 		arrivals: rate.NewLimiter(linksPerSecond, 2*maxConns),
 		changed:  newSignal(), shipping: make(chan struct{}, 1),
-		breaker: breaker{Retry: store.Retry()}, freeDial: true,
+		saved: saved, breaker: breaker{Retry: saved}, freeDial: true,
 	}
 	p.config.Store(&cfg)
 	p.ctx, p.cancel = context.WithCancelCause(n.ctx)
@@ -149,14 +151,12 @@ func (p *Peer) saveRetry() {
 	p.mu.Lock()
 	retry := p.breaker.Retry
 	p.mu.Unlock()
-	stored := p.store.Retry()
-	if retry.Failures == stored.Failures && retry.Open == stored.Open {
+	if retry.Failures == p.saved.Failures && retry.Open == p.saved.Open {
 		return
 	}
-	p.net.saving <- struct{}{}
-	defer func() { <-p.net.saving }()
-	if err := p.store.SaveRetry(retry, retry.urgentAfter(stored, p.net.Host.Now())); err != nil {
-		p.log.Debug("retry state not stored", "error", err)
+	// A store that fails has an incident of its own, and the link goes on without it.
+	if p.net.Retries.SaveRetry(p.domain, retry) == nil {
+		p.saved = retry
 	}
 }
 

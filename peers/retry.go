@@ -21,14 +21,13 @@ type Retry struct {
 	LastError   string
 }
 
-// briefWait is a wait that a crash may cut short.
-const briefWait = 5 * time.Minute
-
-// urgentAfter reports whether r is worth opening a store for. One more failure
-// of an open breaker is not, or each dead peer would keep its store busy for
-// ever; a crash then costs an early dial.
-func (r Retry) urgentAfter(stored Retry, now time.Time) bool {
-	return !r.Open || !stored.Open || r.NextAttempt.Sub(now) > briefWait
+// RetryStore keeps every peer's retry state. That is apart from the peers' own
+// stores because they all fail together when the network goes: here they share
+// a sync, where each would otherwise be opened for every attempt.
+type RetryStore interface {
+	// Retry returns what SaveRetry last stored, durably, or the zero value.
+	Retry(domain string) (Retry, error)
+	SaveRetry(domain string, r Retry) error
 }
 
 // errBusy is an answer that proves neither failure nor progress.

@@ -32,7 +32,7 @@ const (
 	// A store closes after idleTimeout without a transaction, or sooner if it
 	// is the least recently used of more than maxOpenStores.
 	idleTimeout   = time.Minute
-	maxOpenStores = 32
+	maxOpenStores = 16
 
 	// upkeepInterval keeps marks and lazy writes well under a second old.
 	upkeepInterval = 500 * time.Millisecond

@@ -50,13 +50,6 @@ func (s *Store) Signer() history.Signer { return s.signer }
 // Exists reports whether the store has been created.
 func (s *Store) Exists() (bool, error) { return s.engine.cfg.Host.Exists(s.dir) }
 
-// IsOpen reports whether a transaction would find the database open.
-func (s *Store) IsOpen() bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.db != nil
-}
-
 // Update runs fn as the only writer, commits what it wrote, and returns when
 // that and everything before it is synced. Concurrent calls share one sync.
 //

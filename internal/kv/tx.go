@@ -25,11 +25,15 @@ type Tx struct {
 	batch   *pebble.Batch
 	head    head
 	garbage int64
+	seeker  *pebble.Iterator // of Find
 	err     error
 }
 
 func (tx *Tx) run(fn func(*Tx) error) error {
 	err := fn(tx)
+	if tx.seeker != nil {
+		tx.Corrupt(tx.seeker.Close())
+	}
 	if tx.err != nil {
 		return tx.store.quarantine(tx.err)
 	}
@@ -58,6 +62,31 @@ func (tx *Tx) Get(key []byte) (value []byte, ok bool) {
 		return nil, false
 	}
 	defer closer.Close()
+	return tx.unseal(key, sealed)
+}
+
+// Find is Get for many random keys that are mostly absent. It keeps one iterator
+// for the transaction, and consults the filters of the last level, which Pebble's
+// own Get passes over.
+func (tx *Tx) Find(key []byte) (value []byte, ok bool) {
+	options := pebble.IterOptions{UseL6Filters: true}
+	if tx.seeker != nil {
+		tx.seeker.SetOptions(&options) // It then sees what has been written since.
+	} else if it, err := tx.reader.NewIter(&options); err == nil {
+		tx.seeker = it
+	} else {
+		tx.Corrupt(err)
+		return nil, false
+	}
+	if !tx.seeker.SeekPrefixGE(key) {
+		tx.Corrupt(tx.seeker.Error())
+		return nil, false
+	}
+	sealed, err := tx.seeker.ValueAndErr()
+	if err != nil {
+		tx.Corrupt(err)
+		return nil, false
+	}
 	return tx.unseal(key, sealed)
 }
 

@@ -45,8 +45,8 @@ var allowed = map[string]string{
 
 	// The Pebble engine, which only internal/node knows of.
 	"internal/kv":             basics,
-	"internal/kv/localstore":  basics + "internal/kv",
-	"internal/kv/peerstore":   basics + "internal/kv peers queue",
+	"internal/kv/localstore":  basics + "internal/kv peers",
+	"internal/kv/peerstore":   basics + "internal/kv queue",
 	"internal/kv/recordstore": basics + "conflict internal/kv internal/replica tombstones",
 
 	"internal/node": basics + "conflict internal/backup internal/kv/... internal/mail internal/replica internal/server " +

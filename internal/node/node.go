@@ -12,7 +12,6 @@ import (
 
 	"connectrpc.com/connect/v2"
 	"github.com/prometheus/client_golang/prometheus"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/conflict"
@@ -110,7 +109,7 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 	n.network, err = peers.Start(peers.Options{
 		Host: h, Domain: cfg.Domain, Listen: cfg.Listen, Identity: n.identity, Ring: n.ring,
 		Incidents: n.incidents, Log: n.log,
-		Store: n.peerStore, Arrived: waiters.Arrived,
+		Store: n.peerStore, Retries: n.local, Arrived: waiters.Arrived,
 		Replicate: n.records.ServeLink,
 	}, cfg.Peers)
 	if err != nil {
@@ -146,13 +145,11 @@ func (n *Node) peerStore(domain string) (peers.Store, error) {
 	return s, nil
 }
 
-func (n *Node) closePeerStores() error {
-	var g errgroup.Group
-	g.SetLimit(8) // Each may have to open its store, and wait for the disk.
+func (n *Node) closePeerStores() (err error) {
 	for _, s := range n.peerStores {
-		g.Go(s.Close)
+		err = errors.Join(err, s.Close())
 	}
-	return g.Wait()
+	return err
 }
 
 // Close ends every call and link, and syncs and closes every store.

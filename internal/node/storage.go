@@ -32,6 +32,7 @@ type storage struct {
 	ring      *keys.Ring
 	incidents *incident.Log
 	engine    *kv.Engine
+	local     *localstore.Store
 	lock      io.Closer // nil if the caller holds it
 }
 
@@ -64,7 +65,7 @@ func lockStorage(h host.Host, cfg *config.Relay, log *slog.Logger, metrics prome
 	}
 	s := newStorage(h, cfg, ring, log, metrics)
 	s.lock = lock
-	for _, step := range []func() error{s.noticeWipe, s.finishRestore, s.attachIncidents} {
+	for _, step := range []func() error{s.noticeWipe, s.finishRestore, s.openLocal} {
 		if err := step(); err != nil {
 			return nil, errors.Join(err, s.close())
 		}
@@ -91,13 +92,14 @@ func (s *storage) noticeWipe() error {
 	return s.host.MkdirAll(s.config.Paths.Data, 0o700)
 }
 
-func (s *storage) attachIncidents() error {
+func (s *storage) openLocal() error {
 	local, err := s.store(localSubject)
 	if err != nil {
 		return err
 	}
+	s.local = localstore.New(local, s.ring)
 	// With that store quarantined, incidents are still logged and listed.
-	if err := s.incidents.Attach(localstore.New(local, s.ring)); err != nil && local.Err() == nil {
+	if err := s.incidents.Attach(s.local); err != nil && local.Err() == nil {
 		return err
 	}
 	return nil

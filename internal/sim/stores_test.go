@@ -144,9 +144,10 @@ func TestDeadPeersStoreStaysClosed(t *testing.T) {
 			same(w, "open", a.hasOpen(b), false)
 			return a.Peer(b).GetFailures() == 3
 		})
-		a.Stop()
+		time.Sleep(time.Second)
+		a.Kill()
 		a.Start()
-		same(w, "failures after a restart", a.Peer(b).GetFailures(), 3)
+		same(w, "failures after a power cut", a.Peer(b).GetFailures(), 3)
 	})
 }
 

@@ -68,9 +68,9 @@ func besideDeadPeers(count int) func(context.Context, *run) error {
 }
 
 func idlePeers(ctx context.Context, r *run) error {
-	// A store closes after a minute without use. The window spans a whole dial
-	// of each peer, with its timeout.
-	const settling, window = 70 * time.Second, 20 * time.Second
+	// The relay is idle once its backoffs have reached retry.max, which with the
+	// defaults takes ten dials. The window then spans a wait and a dial for each peer.
+	const settling, window = 270 * time.Second, 125 * time.Second
 	hub, err := r.newRelay("a.example")
 	if err != nil {
 		return err

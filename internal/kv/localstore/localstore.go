@@ -1,22 +1,27 @@
-// Package localstore keeps what belongs to no peer and no collection.
+// Package localstore keeps what is small and changes on its own schedule:
+// incidents, and the links' retry state.
 package localstore
 
 import (
 	"github.com/fedrelay/fedrelay/internal/incident"
 	"github.com/fedrelay/fedrelay/internal/keys"
 	"github.com/fedrelay/fedrelay/internal/kv"
+	"github.com/fedrelay/fedrelay/peers"
 )
 
-const incidentTable = "i" // by keyed hash of the incident's ID
+const (
+	incidentTable = "i" // by keyed hash of the incident's ID
+	retryTable    = "r" // by keyed hash of the domain
+)
 
-// Store is an [incident.Store].
+// Store is an [incident.Store] and a [peers.RetryStore].
 type Store struct {
 	kv    *kv.Store
 	names *keys.MAC
 }
 
 // New returns the local store in s.
-func New(s *kv.Store, ring *keys.Ring) *Store { return &Store{s, ring.MAC("incident names")} }
+func New(s *kv.Store, ring *keys.Ring) *Store { return &Store{s, ring.MAC("local names")} }
 
 // Incidents returns every stored incident.
 func (s *Store) Incidents() (all []incident.Incident, err error) {
@@ -48,4 +53,29 @@ func (s *Store) SaveIncident(in incident.Incident, dropped []incident.ID) error 
 func (s *Store) key(id incident.ID) []byte {
 	sum := s.names.Sum([]byte(id.Kind), []byte(id.Subject), []byte(id.Key))
 	return append(kv.Key(incidentTable), sum[:]...)
+}
+
+// Retry returns a link's stored retry state.
+func (s *Store) Retry(domain string) (r peers.Retry, err error) {
+	err = s.kv.View(func(tx *kv.Tx) error {
+		if row, ok := tx.Get(s.retryKey(domain)); ok {
+			f := tx.Fields(row)
+			r = peers.Retry{Failures: int(f.Int()), Open: f.Bool(), NextAttempt: f.Time(), LastError: f.Text()}
+		}
+		return nil
+	})
+	return r, err
+}
+
+// SaveRetry durably stores a link's retry state.
+func (s *Store) SaveRetry(domain string, r peers.Retry) error {
+	return s.kv.Update(func(tx *kv.Tx) error {
+		tx.Set(s.retryKey(domain), kv.Row{}.Int(int64(r.Failures)).Bool(r.Open).Time(r.NextAttempt).Text(r.LastError))
+		return nil
+	})
+}
+
+func (s *Store) retryKey(domain string) []byte {
+	sum := s.names.Sum([]byte(domain))
+	return append(kv.Key(retryTable), sum[:]...)
 }

@@ -155,9 +155,9 @@ func (s *Store) redeem(receipts []queue.Receipt, fn func(tx *txn, h *runHead, in
 	})
 }
 
-// saveAttempts stores how often the messages on offer have been tried.
-func (s *Store) saveAttempts() error {
-	if s.idle(func() bool { return len(s.leases.offers) == 0 }) {
+// Close stores how often the messages on offer have been tried.
+func (s *Store) Close() error {
+	if s.kv.Err() != nil || s.idle(func() bool { return len(s.leases.offers) == 0 }) {
 		return nil
 	}
 	return s.update(func(tx *txn) error {

@@ -1,5 +1,5 @@
-// Package peerstore keeps all that concerns one peer in one Pebble store: its
-// outbox, mailboxes, ids, cursors, dead letters and retry state.
+// Package peerstore keeps one peer's messages in one Pebble store: its
+// outbox, mailboxes, ids, cursors and dead letters.
 //
 // What grows with the number of messages stays on disk, but for the id index.
 // Totals and lanes stay in memory even while Pebble is closed, so that status
@@ -15,7 +15,6 @@ import (
 	"github.com/fedrelay/fedrelay/internal/incident"
 	"github.com/fedrelay/fedrelay/internal/keys"
 	"github.com/fedrelay/fedrelay/internal/kv"
-	"github.com/fedrelay/fedrelay/peers"
 	"github.com/fedrelay/fedrelay/queue"
 )
 
@@ -23,7 +22,6 @@ import (
 // counter, so that Pebble is written in sequence.
 const (
 	totalsTable  = "T" // one row: totals
-	retryTable   = "R" // one row: the link's retry state
 	deadTable    = "D" // by number: dead letters of one run
 	cursorTable  = "C" // by keyed hash of mailbox and epoch: cursor
 	refusalTable = "F" // by that hash, then message number: refusals in one run
@@ -60,9 +58,6 @@ type Store struct {
 	renumbered renumbering
 	received   uint64
 	remembered queue.Standing
-
-	retry        peers.Retry
-	retryUnsaved bool
 }
 
 // Open loads the peer's store in s. A store that does not exist yet is left
@@ -85,7 +80,6 @@ func Open(h host.Host, ring *keys.Ring, incidents *incident.Log, s *kv.Store) (*
 	}
 	err = s.View(func(tx *kv.Tx) error {
 		st.readTotals(tx)
-		st.retry = readRetry(tx)
 		st.out.loadLanes(tx)
 		st.in.loadLanes(tx)
 		return nil
@@ -165,19 +159,6 @@ func (s *Store) Stats() (stats queue.Stats, err error) {
 	})
 	stats.DiskBytes = s.kv.DiskBytes()
 	return stats, s.kv.Err()
-}
-
-// Close stores what was not worth a write of its own.
-func (s *Store) Close() error {
-	if s.kv.Err() != nil {
-		return nil
-	}
-	if !s.idle(func() bool { return !s.retryUnsaved }) {
-		if err := s.SaveRetry(s.Retry(), true); err != nil {
-			return err
-		}
-	}
-	return s.saveAttempts()
 }
 
 // idle reports whether a call has nothing to do, by what is in memory, so

@@ -71,7 +71,7 @@ func (p pointer) follow(tx *kv.Tx) replica.Row {
 }
 
 func rowAt(tx *kv.Tx, indexKey []byte) replica.Row {
-	b, ok := tx.Get(indexKey)
+	b, ok := tx.Find(indexKey)
 	if !ok {
 		return replica.Row{}
 	}
