@@ -12,6 +12,8 @@ import (
 	"strings"
 	"testing"
 
+	"go.uber.org/goleak"
+
 	"github.com/fedrelay/fedrelay/bench"
 	"github.com/fedrelay/fedrelay/bench/internal/report"
 	"github.com/fedrelay/fedrelay/config"
@@ -26,7 +28,7 @@ func TestMain(m *testing.M) {
 	if len(os.Args) > 1 && os.Args[1] == "serve" {
 		os.Exit(cli.Run(context.Background(), os.Args[1:], os.Stdin, os.Stdout, os.Stderr))
 	}
-	m.Run()
+	goleak.VerifyTestMain(m)
 }
 
 func check(t *testing.T, err error) {

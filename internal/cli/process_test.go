@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/rogpeppe/go-internal/testscript"
+	"go.uber.org/goleak"
 
 	"github.com/fedrelay/fedrelay/internal/cli"
 	"github.com/fedrelay/fedrelay/relay"
@@ -27,9 +28,17 @@ func TestMain(m *testing.M) {
 	if err := os.Setenv("GORACE", "atexit_sleep_ms=0"); err != nil {
 		panic(err)
 	}
-	testscript.Main(m, map[string]func(){"fedrelay": func() {
+	testscript.Main(leakChecked{m}, map[string]func(){"fedrelay": func() {
 		os.Exit(cli.Run(context.Background(), os.Args[1:], os.Stdin, os.Stdout, os.Stderr))
 	}})
+}
+
+// leakChecked fails a run that leaves goroutines behind.
+type leakChecked struct{ *testing.M }
+
+func (m leakChecked) Run() (status int) {
+	goleak.VerifyTestMain(m.M, goleak.Cleanup(func(s int) { status = s }))
+	return status
 }
 
 // eventually repeats check until it passes, and else returns its last objection.
