@@ -42,7 +42,7 @@ func withEnds(t *testing.T, test func(*ends)) {
 			Certificates: []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: key}},
 		}
 		e.serverTLS = e.clientTLS.Clone()
-		defer e.client.Close()
+		defer func() { e.must(e.client.Close()) }()
 		test(e)
 	})
 }

@@ -22,7 +22,9 @@ func FuzzRequests(f *testing.F) {
 	f.Fuzz(func(t *testing.T, start, item, end []byte) {
 		item = item[:min(len(item), 16)]
 		for _, request := range []proto.Message{new(apiv1.SendRequest), new(apiv1.AckRequest)} {
-			for _, codec := range []struct{ guarded, plain func([]byte, proto.Message) error }{
+			for _, codec := range []struct {
+				guarded, plain func([]byte, proto.Message) error
+			}{
 				{decodeBinary, proto.Unmarshal}, {decodeJSON, protojson.Unmarshal},
 			} {
 				if codec.plain(slices.Concat(start, item, item, end), request) != nil {
