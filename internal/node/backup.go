@@ -1,6 +1,7 @@
 package node
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -72,8 +73,9 @@ type streamWriter struct {
 	stream apiv1connect.AdminServiceBackupServerStream
 }
 
+// Write copies b: inside the process, Send returns before the message is read.
 func (w streamWriter) Write(b []byte) (int, error) {
-	return len(b), w.stream.Send(&apiv1.BackupResponse{Data: b})
+	return len(b), w.stream.Send(&apiv1.BackupResponse{Data: bytes.Clone(b)})
 }
 
 func (s *storage) storesOf(group string) (stores []*kv.Store, err error) {
