@@ -15,7 +15,7 @@ import (
 // A few hundred bytes on the wire make a batch of 8 MiB.
 func TestCompressedFloodStopsAtTheQuota(t *testing.T) {
 	play(t, "[inbound]\nmax_bytes = '4MiB'", func(s *stage) {
-		const batches = 24
+		const batches = 14 // more than the heap may grow by
 		l := s.rogue.link()
 		out, zeros := l.open(messagesStream), make([]byte, mib)
 		for i := range uint64(batches) {
