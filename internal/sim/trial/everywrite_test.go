@@ -14,10 +14,11 @@ import (
 	"github.com/fedrelay/fedrelay/internal/sim"
 )
 
-// longStride is how many writes of a long scene stand for one, unless -thorough.
-const longStride = 97
+// Without -thorough, one write stands for this many: in a long scene, and in a
+// short one for each mishap but the first.
+const longStride, shortStride = 149, 4
 
-var thorough = flag.Bool("thorough", false, "leave out none of the hundreds of writes that open or create stores")
+var thorough = flag.Bool("thorough", false, "try each mishap at every write of every scene")
 
 // mishap is what happens at the chosen write.
 type mishap struct {
@@ -46,8 +47,12 @@ func atEveryWrite(t *testing.T, mishaps ...mishap) {
 		for i, m := range mishaps {
 			t.Run(s.name+"/"+m.name, func(t *testing.T) {
 				at, stride, played := 0, 1, 0
-				if s.long && !*thorough {
+				switch {
+				case *thorough:
+				case s.long:
 					at, stride = 10+25*i, longStride
+				case i > 0:
+					at, stride = i, shortStride
 				}
 				for ; !t.Failed() && s.play(t, m, at); at += stride {
 					played++

@@ -32,6 +32,8 @@ type stage struct {
 
 const (
 	stageCollection = "profiles"
+	// doomed is the key that scenes delete.
+	doomed = sim.Secret + "-doomed"
 	// syncTime is well above a round trip, so that an answer which does not
 	// wait for its sync gets there first.
 	syncTime = 10 * time.Millisecond
@@ -53,6 +55,13 @@ func scenes() []scene {
 		{name: "put from a peer", records: true, prepare: warm, act: func(st *stage) { overlap(func() { st.put(st.peer, st.fresh()) }) }},
 		deletion("delete", warm, func(st *stage) *sim.Relay { return st.victim }),
 		deletion("delete from a peer", warm, func(st *stage) *sim.Relay { return st.peer }),
+		deletion("delete that the peer edits offline", warm, func(st *stage) *sim.Relay {
+			st.Isolate(st.victim)
+			for range 3 {
+				st.write(st.peer, &apiv1.Mutation{Key: doomed, Action: &apiv1.Mutation_Put{Put: []byte(st.fresh())}})
+			}
+			return st.victim
+		}),
 		restoration("restore", warm, nil),
 		restoration("restore after a wipe", warm, []string{"data", "ledger"}),
 		{name: "restart", long: true, records: true, prepare: warm, act: func(st *stage) {
@@ -66,19 +75,19 @@ func scenes() []scene {
 // deletion is a scene that tests the ledger: after the mishap, the victim gets
 // back its data from before the deletion, and has no peer to ask.
 func deletion(name string, warm func(*stage), deleter func(*stage) *sim.Relay) scene {
-	const key = sim.Secret + "-doomed"
 	return scene{
 		name: name, records: true,
 		prepare: func(st *stage) {
 			warm(st)
-			st.put(st.victim, key)
+			st.put(st.victim, doomed)
 			time.Sleep(time.Second)
 			st.copy = diskCopy{st.history.Note(st.victim.Domain, "COPIED"), st.victim.Snapshot()}
 		},
 		act: func(st *stage) {
+			at := deleter(st)
 			var watching sync.WaitGroup
-			watching.Go(func() { overlap(func() { st.look(key) }) })
-			st.write(deleter(st), &apiv1.Mutation{Key: key, Action: &apiv1.Mutation_Delete{Delete: true}})
+			watching.Go(func() { overlap(func() { st.look(doomed) }) })
+			st.write(at, &apiv1.Mutation{Key: doomed, Action: &apiv1.Mutation_Delete{Delete: true}})
 			watching.Wait()
 		},
 		after: func(st *stage) {
@@ -89,7 +98,7 @@ func deletion(name string, warm func(*stage), deleter func(*stage) *sim.Relay) s
 			st.victim.Start()
 			// An operator ends the recovery, so that only the ledger stands guard.
 			_, _ = call(st.trial, st.victim.Domain, st.victim.RecoverCollection, &apiv1.RecoverCollectionRequest{Collection: stageCollection})
-			st.look(key)
+			st.look(doomed)
 		},
 	}
 }
@@ -97,7 +106,7 @@ func deletion(name string, warm func(*stage), deleter func(*stage) *sim.Relay) s
 // restoration is a scene in which the victim is restored from before a deletion
 // and a new version. It is simply started afterwards, however far that got.
 func restoration(name string, warm func(*stage), wiped []string) scene {
-	const doomed, edited, late = sim.Secret + "-doomed", sim.Secret + "-edited", sim.Secret + "-late"
+	const edited, late = sim.Secret + "-edited", sim.Secret + "-late"
 	return scene{
 		name: name, records: true, long: true,
 		prepare: func(st *stage) {
