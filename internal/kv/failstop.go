@@ -1,6 +1,8 @@
 package kv
 
 import (
+	"errors"
+	"os"
 	"strings"
 	"sync/atomic"
 
@@ -15,16 +17,14 @@ func (s *Store) openPebble(dir string, options *pebble.Options) (*pebble.DB, err
 	fs := &failStop{FS: options.FS, store: s}
 	options.FS = fs
 	db, err := pebble.Open(dir, options)
-	if err != nil && fs.logging.Load() {
-		s.fatal(err)
-	}
-	return db, err
+	return db, fs.check(err)
 }
 
-// failStop is the file system as Pebble sees it. It ends the process at those
-// failures that Pebble would answer with a panic: of its log, and of a
-// directory's sync. In an API call net/http would recover from such a panic,
-// and the relay would live on with Pebble's locks held for ever.
+// failStop is the file system as Pebble sees it. It ends the process at a failed
+// sync of a directory, and at any failed write once the log is begun, before
+// Pebble learns of it. Pebble would panic, or free what a compaction still uses.
+// In an API call net/http would recover from the panic, and the relay would live
+// on with Pebble's locks held for ever.
 type failStop struct {
 	vfs.FS
 	store   *Store
@@ -49,12 +49,31 @@ func (fs *failStop) ReuseForWrite(old, name string, category vfs.DiskWriteCatego
 }
 
 func (fs *failStop) created(name string, f vfs.File, err error) (vfs.File, error) {
-	if !strings.HasSuffix(name, ".log") {
-		return f, err
+	if strings.HasSuffix(name, ".log") {
+		fs.logging.Store(true)
 	}
-	fs.logging.Store(true)
-	log := failStopFile{f, fs.store}
-	return log, log.check(err)
+	if err != nil || !fs.logging.Load() {
+		return f, fs.check(err)
+	}
+	return failStopFile{f, fs.store}, nil
+}
+
+func (fs *failStop) Rename(old, name string) error { return fs.check(fs.FS.Rename(old, name)) }
+
+// Remove lets an obsolete file stay, which only takes up space.
+func (fs *failStop) Remove(name string) error {
+	err := fs.FS.Remove(name)
+	if strings.HasPrefix(fs.PathBase(name), "marker.") && !errors.Is(err, os.ErrNotExist) {
+		return fs.check(err)
+	}
+	return err
+}
+
+func (fs *failStop) check(err error) error {
+	if err != nil && fs.logging.Load() {
+		fs.store.fatal(err)
+	}
+	return err
 }
 
 func (fs *failStop) OpenDir(name string) (vfs.File, error) {
