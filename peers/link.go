@@ -120,7 +120,7 @@ func (l *link) witness() {
 		return
 	}
 	// A store that cannot answer refuses batches too, and records do not need it.
-	if loss, _ := l.peer.store.Witness(shown); loss.InDoubt > 0 {
+	if loss, err := l.peer.store.Witness(shown); err == nil && loss.InDoubt > 0 {
 		l.loss = &wire.Loss{Epoch: uint64(loss.Epoch), InDoubt: loss.InDoubt}
 	}
 }
@@ -184,7 +184,7 @@ func (l *link) readHeartbeats() error {
 		l.heard.Store(new(time.Now()))
 		if loss := beat.GetLoss(); first && loss.GetInDoubt() > 0 {
 			l.peer.net.Incidents.Raise(l.peer.incident(incident.Rollback, "theirs "+history.Epoch(loss.GetEpoch()).String()), fmt.Sprintf(
-				"the peer was rolled back or wiped after acknowledging messages from here: %d are in doubt; "+
+				"the peer was rolled back, wiped or set up anew after acknowledging messages from here: %d are in doubt; "+
 					"ask its operator whether they had been fetched, and send those that had not again under new ids", loss.GetInDoubt()))
 		}
 	}

@@ -108,7 +108,7 @@ type Sink interface {
 	// Remembered returns the peer's standing as last seen.
 	Remembered() Standing
 	// Witness holds the store against the standing that the peer remembers of
-	// it. It raises an incident and returns the loss, if there is one.
+	// it, and returns any loss. One that the store can prove raises an incident.
 	Witness(Standing) (Loss, error)
 }
 

@@ -9,6 +9,7 @@ import (
 	"log/slog"
 	"os"
 	"path/filepath"
+	"syscall"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -16,6 +17,7 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
+	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/backup"
 	"github.com/fedrelay/fedrelay/internal/node"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
@@ -51,28 +53,40 @@ The master key is never in it. The two together bring the relay back anywhere.`,
 
 // backUpToFile puts a backup in place only when it is whole and synced.
 func (a *app) backUpToFile(ctx context.Context, path string) error {
-	if err := checkReplaceable(path); err != nil {
+	cfg, err := config.LoadSettings(a.host, a.dir)
+	if err != nil {
 		return err
 	}
-	f, err := os.CreateTemp(filepath.Dir(path), "."+filepath.Base(path)+".*")
+	if err := checkReplaceable(path, cfg.Domain); err != nil {
+		return err
+	}
+	// The name is fixed, so that what a killed run left goes with the next.
+	partial := filepath.Join(filepath.Dir(path), "."+filepath.Base(path)+".partial")
+	lock, err := a.host.FS.Lock(partial + ".lock")
+	if err != nil {
+		return fmt.Errorf("cannot write %s; check that its directory exists, and that no other backup is going there: %w", path, err)
+	}
+	defer lock.Close()
+	defer func() { _ = os.Remove(partial + ".lock") }()
+	f, err := a.host.Create(partial, 0o600)
 	if err != nil {
 		return err
 	}
 	if err = a.backUp(ctx, f); err == nil {
 		err = f.Sync()
 	}
-	size, _ := f.Seek(0, io.SeekCurrent)
-	if err = errors.Join(err, f.Close()); err == nil {
-		err = a.host.Rename(f.Name(), path)
+	info, statErr := f.Stat()
+	if err = errors.Join(err, statErr, f.Close()); err == nil {
+		err = a.host.Rename(partial, path)
 	}
 	if err != nil {
-		return errors.Join(err, os.RemoveAll(f.Name()))
+		return errors.Join(err, os.RemoveAll(partial))
 	}
-	return a.print(object{"file": path, "bytes": size}, "Wrote %s (%s).\n", escape(path), humanize.IBytes(uint64(size)))
+	return a.print(object{"file": path, "bytes": info.Size()}, "Wrote %s (%s).\n", escape(path), humanize.IBytes(uint64(info.Size())))
 }
 
-// checkReplaceable lets a backup replace an earlier one, or an empty file.
-func checkReplaceable(path string) error {
+// checkReplaceable lets a backup replace an earlier one of its domain, or an empty file.
+func checkReplaceable(path, domain string) error {
 	info, err := os.Stat(path)
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
@@ -86,24 +100,53 @@ func checkReplaceable(path string) error {
 	if err != nil {
 		return err
 	}
-	defer f.Close()
-	if _, err := backup.NewReader(f); errors.Is(err, backup.ErrNotBackup) && info.Size() > 0 {
-		return fmt.Errorf("%s exists and is not a backup; remove it, or name another file", path)
+	switch r, err := backup.NewReader(f); {
+	case errors.Is(err, backup.ErrNotBackup) && info.Size() > 0:
+		return errors.Join(fmt.Errorf("%s exists and is not a backup; remove it, or name another file", path), f.Close())
+	case err == nil && r.Domain != domain:
+		return errors.Join(fmt.Errorf("%s is a backup of %q; remove it, or name another file", path, r.Domain), f.Close())
 	}
-	return nil
+	return f.Close()
 }
 
 func (a *app) backUp(ctx context.Context, out io.Writer) error {
 	bar := a.progress("backing up", -1)
 	out = io.MultiWriter(out, bar)
-	err := node.Backup(ctx, a.host, a.dir, out, a.quietLog())
-	if errors.Is(err, node.ErrRunning) {
+	var err error
+	if notOwner := a.requireOwner(); notOwner != nil {
+		if err = a.backUpRunning(ctx, out); isStopped(err) {
+			err = notOwner
+		}
+	} else if err = node.Backup(ctx, a.host, a.dir, out, a.quietLog()); errors.Is(err, node.ErrRunning) {
 		err = a.backUpRunning(ctx, out)
 	}
-	if err = errors.Join(err, bar.Finish()); err == nil {
-		a.note(masterKeyWarning)
+	if err = errors.Join(err, bar.Finish()); err != nil {
+		return fmt.Errorf("%w\nno whole backup was written", interrupted(err))
+	}
+	a.note(masterKeyWarning)
+	return nil
+}
+
+func interrupted(err error) error {
+	if errors.Is(err, context.Canceled) {
+		return errors.New("interrupted")
 	}
 	return err
+}
+
+// requireOwner keeps root from leaving files that a relay which runs as
+// another user could not open.
+func (a *app) requireOwner() error {
+	dir := a.dir
+	if cfg, err := config.LoadSettings(a.host, a.dir); err == nil {
+		dir = cfg.Paths.Data
+	}
+	if info, err := os.Stat(dir); err == nil && os.Geteuid() == 0 {
+		if stat, ok := info.Sys().(*syscall.Stat_t); ok && stat.Uid != 0 {
+			return fmt.Errorf("%s belongs to user %d, who could not open what root writes there; run this as that user", dir, stat.Uid)
+		}
+	}
+	return nil
 }
 
 func (a *app) backUpRunning(ctx context.Context, out io.Writer) error {

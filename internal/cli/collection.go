@@ -85,7 +85,7 @@ member was compared, and all that were are equal.`,
 			case err != nil:
 				return err
 			case len(res.GetDifferent()) > 0:
-				return fmt.Errorf(`the replica differs at %s; verify again once changes have settled, and see "fedrelay status" if it still does`,
+				return fmt.Errorf(`the replica differs at %s; "fedrelay status" shows what stands in the way, and if nothing does, verify again`,
 					strings.Join(res.GetDifferent(), ", "))
 			case len(res.GetEqual()) == 0:
 				return errors.New(`no member could be compared; "fedrelay status" says why`)

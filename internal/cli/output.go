@@ -45,11 +45,12 @@ func escape(s string) string {
 	return b.String()
 }
 
-// row joins cells with tabs, which no cell then contains.
+// row joins cells with tabs, which no cell then contains. Backslashes are
+// doubled, so that no two cells look alike.
 func row(cells ...any) string {
 	texts := make([]string, len(cells))
 	for i, cell := range cells {
-		texts[i] = escape(fmt.Sprint(cell))
+		texts[i] = escape(strings.ReplaceAll(fmt.Sprint(cell), `\`, `\\`))
 	}
 	return strings.Join(texts, "\t") + "\n"
 }

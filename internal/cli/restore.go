@@ -29,6 +29,9 @@ recovers from its members before it serves.`,
 		Example: "  fedrelay restore relay.frb --force\n  fedrelay restore relay.frb --dir /var/lib/fedrelay --master-key /safe/master.key",
 		Args:    cobra.ExactArgs(1),
 		RunE: a.reading(&masterKey, func(ctx context.Context, source node.Source) error {
+			if err := a.requireOwner(); err != nil {
+				return err
+			}
 			r, err := node.Restore(ctx, a.host, a.dir, source, force, a.quietLog())
 			if err != nil {
 				return err
@@ -68,7 +71,7 @@ func (a *app) reading(masterKey *string, body func(context.Context, node.Source)
 		if bar != nil && err != nil {
 			err = errors.Join(err, bar.Finish())
 		}
-		return err
+		return interrupted(err)
 	})
 }
 
@@ -110,6 +113,9 @@ it. Deletions that the data lacks too must come back from the other members.`,
 		Example: example,
 		Args:    cobra.NoArgs,
 		RunE: action(func(ctx context.Context, _ []string) error {
+			if err := a.requireOwner(); err != nil {
+				return err
+			}
 			names, err := node.RebuildLedger(ctx, a.host, a.dir, a.quietLog())
 			if err != nil {
 				return err

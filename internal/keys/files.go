@@ -53,7 +53,7 @@ func NewToken(h host.Host) []byte {
 func LoadIdentity(h host.Host, path string) (ed25519.PrivateKey, error) {
 	text, err := h.ReadFile(path)
 	if err != nil {
-		return nil, fmt.Errorf("read the identity key: %w", err)
+		return nil, fmt.Errorf("read the identity key: %w; put it back, or restore a backup", err)
 	}
 	der, err := decodePEM(text, identityBlock)
 	if err != nil {
@@ -71,7 +71,7 @@ func LoadIdentity(h host.Host, path string) (ed25519.PrivateKey, error) {
 func LoadMaster(h host.Host, path string) (Key, error) {
 	text, err := h.ReadFile(path)
 	if err != nil {
-		return Key{}, fmt.Errorf("read the master key: %w", err)
+		return Key{}, fmt.Errorf("read the master key: %w; put your copy there, as no backup holds it", err)
 	}
 	b, err := base64.StdEncoding.DecodeString(string(bytes.TrimSpace(text)))
 	if err != nil || len(b) != len(Key{}) {
@@ -88,7 +88,7 @@ func LoadRing(h host.Host, masterPath, keyringPath string) (*Ring, error) {
 	}
 	text, err := h.ReadFile(keyringPath)
 	if err != nil {
-		return nil, fmt.Errorf("read the keyring: %w", err)
+		return nil, fmt.Errorf("read the keyring: %w; put it back, or restore a backup", err)
 	}
 	ring, err := OpenRing(h, master, text)
 	if errors.Is(err, ErrBrokenSeal) {
@@ -117,7 +117,7 @@ func LoadToken(h host.Host, path string) (string, error) {
 	const shortest = 16
 	text, err := h.ReadFile(path)
 	if err != nil {
-		return "", fmt.Errorf("read the API token: %w", err)
+		return "", fmt.Errorf("read the API token: %w; put it back, or write a new random one there", err)
 	}
 	token := bytes.TrimSpace(text)
 	if len(token) < shortest || bytes.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r > '~' }) {

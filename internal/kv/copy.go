@@ -35,7 +35,7 @@ func (s *Store) Export(visit func(key, value []byte) error) error {
 }
 
 // importBatchBytes bounds what an import holds in memory.
-const importBatchBytes = 1 << 20
+const importBatchBytes = 256 << 10
 
 // Import creates the store from rows that Export gave, under a new data key.
 // rows calls add for each. The store is whole only if Import returns nil, and

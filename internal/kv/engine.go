@@ -26,8 +26,13 @@ import (
 )
 
 const (
-	blockCacheBytes = 32 << 20
-	maxOpenFiles    = 512
+	// Memtables are charged to the block cache, which must have room beside them.
+	blockCacheBytes = 48 << 20
+	memTableBytes   = 8 << 20
+	// A frugal engine has this fraction of both.
+	frugality = 8
+
+	maxOpenFiles = 512
 
 	// A store closes after idleTimeout without a transaction, or sooner if it
 	// is the least recently used of more than maxOpenStores.
@@ -49,8 +54,17 @@ type Config struct {
 	Data, Ledger string
 	// MinFree is the free space under which CheckSpace refuses.
 	MinFree int64
+	// Frugal is for an engine that only copies stores, which caching cannot help.
+	Frugal bool
 	// Metrics may be nil.
 	Metrics prometheus.Registerer
+}
+
+func (c Config) share(bytes int64) int64 {
+	if c.Frugal {
+		return bytes / frugality
+	}
+	return bytes
 }
 
 // Engine owns a relay's stores, and the caches that they share.
@@ -76,7 +90,7 @@ type Engine struct {
 func NewEngine(cfg Config) *Engine {
 	e := &Engine{
 		cfg:    cfg,
-		blocks: pebble.NewCache(blockCacheBytes),
+		blocks: pebble.NewCache(cfg.share(blockCacheBytes)),
 		files:  pebble.NewFileCache(2, maxOpenFiles),
 		latency: prometheus.NewHistogramVec(prometheus.HistogramOpts{
 			Name:    "fedrelay_commit_seconds",

@@ -33,7 +33,7 @@ func (e *Engine) checkMark(s *Store) error {
 	case err != nil || mark.Change == 0:
 		return err
 	}
-	_, err = s.Witness(mark, "the ledger")
+	_, err = s.Witness(mark, "its mark in the ledger")
 	return err
 }
 

@@ -169,7 +169,7 @@ func (s *Store) options() *pebble.Options {
 			DataCorruption:  func(info pebble.DataCorruptionInfo) { _ = s.quarantine(info.Details) },
 			BackgroundError: s.backgroundError,
 		},
-		MemTableSize:                8 << 20,
+		MemTableSize:                uint64(s.engine.cfg.share(memTableBytes)),
 		MemTableStopWritesThreshold: 4,
 		L0StopWritesThreshold:       48,
 	}

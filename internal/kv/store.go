@@ -2,6 +2,7 @@ package kv
 
 import (
 	"fmt"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -195,8 +196,12 @@ func (s *Store) quarantine(cause error) error {
 	}
 	s.mu.Unlock()
 	if first {
-		s.engine.cfg.Incidents.Set(incident.ID{Kind: incident.Corruption, Subject: s.subject}, fmt.Sprintf(
-			"the store is quarantined: %v; stop the relay, then restore a backup or move %s aside", cause, s.dir))
+		fix := "restore a backup, or move %s aside to start it empty"
+		if strings.HasPrefix(s.subject, "ledger/") {
+			fix = "move %s aside, and it is made again from the data"
+		}
+		s.engine.cfg.Incidents.Set(incident.ID{Kind: incident.Corruption, Subject: s.subject},
+			fmt.Sprintf("the store is quarantined: %v; stop the relay and "+fix, cause, s.dir))
 	}
 	return s.Err()
 }

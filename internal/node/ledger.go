@@ -8,9 +8,12 @@ import (
 	"io/fs"
 	"log/slog"
 	"path/filepath"
+	"strings"
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/tombstones"
 )
 
 // Files in the ledger's directory, which a restore does not replace.
@@ -81,6 +84,58 @@ func RebuildLedger(ctx context.Context, h host.Host, dir string, log *slog.Logge
 	if err != nil {
 		return nil, err
 	}
-	names, err := s.collections().RebuildLedger(ctx, h.FS)
-	return names, errors.Join(err, s.close())
+	names, damaged, err := s.fillLedger(ctx)
+	return names, errors.Join(err, damaged, s.close())
+}
+
+// secureDeletions comes before data is replaced. Nearly always the ledger has
+// all of its deletions already, but not if it was itself damaged or put back,
+// and then the data is the only place where they are. Data that is damaged is
+// what a restore is for, and does not stop it.
+func (s *storage) secureDeletions(ctx context.Context) error {
+	if exists, err := s.host.Exists(s.dir(localSubject)); err != nil || !exists {
+		return err
+	}
+	if err := s.openLocal(); err != nil {
+		return err
+	}
+	_, _, err := s.fillLedger(ctx)
+	return err
+}
+
+// fillLedger checks that the ledger is whole, and adds the tombstones of every
+// collection on disk, configured or not. It returns their names, and apart
+// from any error the refusals of those that are damaged.
+func (s *storage) fillLedger(ctx context.Context) (names []string, damaged, err error) {
+	ledgers, err := s.storesOf(ledgerStores)
+	if err != nil {
+		return nil, nil, err
+	}
+	for _, ledger := range ledgers {
+		if err := ledger.Export(func(_, _ []byte) error { return ctx.Err() }); ledger.Err() != nil {
+			return nil, nil, fmt.Errorf("%w; move %s aside and try again, which fills it from the data", err, s.dir(ledger.Subject()))
+		} else if err != nil {
+			return nil, nil, err
+		}
+	}
+	subjects, err := s.subjects(collectionStores)
+	if err != nil {
+		return nil, nil, err
+	}
+	for _, subject := range subjects {
+		name := strings.TrimPrefix(subject, collectionStores)
+		records, ledger, err := s.collections().Open(name)
+		if err == nil {
+			err = tombstones.Rebuild(ctx, ledger, records)
+		}
+		switch {
+		case err == nil:
+			names = append(names, name)
+		case refusal.ReasonOf(err) == refusal.Quarantined:
+			damaged = errors.Join(damaged, err)
+		default:
+			return nil, nil, fmt.Errorf("collection %s: %w", name, err)
+		}
+	}
+	return names, damaged, nil
 }

@@ -51,9 +51,7 @@ func Restore(ctx context.Context, h host.Host, dir string, source Source, force 
 	if err != nil {
 		return nil, err
 	}
-	s := newStorage(h, r.config, r.archive.ring, log, nil)
-	s.lock = lock
-	if err := errors.Join(r.run(ctx, s), s.close()); err != nil {
+	if err := errors.Join(r.run(ctx), lock.Close()); err != nil {
 		return nil, err
 	}
 	r.Header = r.archive.Header
@@ -129,6 +127,9 @@ func (r *restore) mayReplaceData(force bool) error {
 	for _, entry := range dataEntries {
 		if exists, err := r.host.Exists(filepath.Join(r.config.Paths.Data, entry)); err != nil {
 			return err
+		} else if exists && r.isNew && !within(r.config.Dir, r.config.Paths.Data) {
+			return fmt.Errorf("the backup's relay.toml puts the data in %s, outside %s, and that holds data which may be another relay's; "+
+				"write a relay.toml there first, with the domain and the paths that you want", r.config.Paths.Data, r.config.Dir)
 		} else if exists && !force {
 			return fmt.Errorf("%s holds data, and all that it gained since the backup would be lost, but for deletions; accept that with --force",
 				r.config.Paths.Data)
@@ -137,6 +138,11 @@ func (r *restore) mayReplaceData(force bool) error {
 		}
 	}
 	return nil
+}
+
+func within(dir, path string) bool {
+	relative, err := filepath.Rel(dir, path)
+	return err == nil && filepath.IsLocal(relative)
 }
 
 // requireOwnKeys makes sure that the keys which are kept can open the backup's stores.
@@ -161,12 +167,13 @@ func (r *restore) requireOwnKeys() error {
 	return nil
 }
 
-func (r *restore) run(ctx context.Context, s *storage) error {
+func (r *restore) run(ctx context.Context) error {
 	h, data := r.host, r.config.Paths.Data
 	unpacking := filepath.Join(data, unpackingDir)
 	for _, step := range []func() error{
-		s.noticeWipe,
-		s.finishRestore, // of an earlier run
+		r.onStorage((*storage).noticeWipe),
+		r.onStorage((*storage).finishRestore), // of an earlier run
+		r.onStorage(func(s *storage) error { return s.secureDeletions(ctx) }),
 		func() error { return r.unpack(ctx, unpacking) },
 		r.writeKeys,
 		r.writeConfig,
@@ -175,13 +182,22 @@ func (r *restore) run(ctx context.Context, s *storage) error {
 		func() error {
 			return r.write(filepath.Join(r.config.Dir, settingsFile), r.archive.files[settingsFile], setup.FileMode)
 		},
-		s.finishRestore,
+		r.onStorage((*storage).finishRestore),
 	} {
 		if err := step(); err != nil {
 			return errors.Join(err, h.FS.RemoveAll(unpacking))
 		}
 	}
 	return nil
+}
+
+// onStorage gives a step an engine of its own, so that no store is still open
+// when a later step moves it.
+func (r *restore) onStorage(step func(*storage) error) func() error {
+	return func() error {
+		s := newStorage(r.host, r.config, r.archive.ring, r.log, nil)
+		return errors.Join(step(s), s.close())
+	}
 }
 
 func (r *restore) unpack(ctx context.Context, dir string) error {

@@ -36,11 +36,12 @@ type storage struct {
 	lock      io.Closer // nil if the caller holds it
 }
 
-// newStorage starts an engine on cfg's paths, and looks at nothing there.
+// newStorage starts an engine on cfg's paths, and looks at nothing there. Only
+// a relay that serves has metrics; a command gets by on less memory.
 func newStorage(h host.Host, cfg *config.Relay, ring *keys.Ring, log *slog.Logger, metrics prometheus.Registerer) *storage {
 	s := &storage{host: h, log: log, config: cfg, ring: ring, incidents: incident.NewLog(h.Now, log)}
 	s.engine = kv.NewEngine(kv.Config{
-		Host: h, Ring: ring, Incidents: s.incidents, Log: log, Metrics: metrics,
+		Host: h, Ring: ring, Incidents: s.incidents, Log: log, Metrics: metrics, Frugal: metrics == nil,
 		Data: cfg.Paths.Data, Ledger: cfg.Paths.Ledger, MinFree: cfg.Storage.MinFree,
 	})
 	return s

@@ -129,9 +129,9 @@ func TestRebuiltLedgerProtectsEveryDeletion(t *testing.T) {
 
 		must(t, disk.RemoveAll("/ledger"))
 		stopped := machine{disk: disk}.stopped(t, a)
-		rebuilt, err := stopped.opener.RebuildLedger(context.Background(), disk)
+		records, ledger, err := stopped.opener.Open("notes")
 		must(t, err)
-		same(t, "rebuilt", fmt.Sprint(rebuilt), "[notes]")
+		must(t, tombstones.Rebuild(context.Background(), ledger, records))
 		stopped.stop()
 
 		putBack(t, old, disk, "/data")

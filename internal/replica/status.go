@@ -64,7 +64,7 @@ func (c *collection) memberStatus(ctx context.Context, p *plan, domain string, h
 		m.State = "refusing"
 	case s.plan == nil:
 	case s.full:
-		m.State, m.Problem = "full", "COLLECTION_FULL: it has no room, so values wait and only deletions get through"
+		m.State, m.Problem = "full", "COLLECTION_FULL: it has no room, so it takes only the deletions of keys that it holds"
 	case s.refused > 0:
 		m.State, m.Problem = "refusing", fmt.Sprintf("FORBIDDEN: it has refused %d entries as beyond this domain's authority", s.refused)
 	default:

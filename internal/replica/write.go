@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"time"
@@ -171,7 +172,7 @@ func (w *write) mutate(tx Tx, held conflict.Record, m conflict.Mutation) (confli
 	e, changed, err := w.rules.Apply(held, m)
 	switch {
 	case err != nil:
-		return nil, false, refusal.Errorf(reasonFor(err), "%v", err)
+		return nil, false, refusal.Errorf(reasonFor(err), "%s", withoutKind(err))
 	case !changed:
 		return held, false, nil
 	}
@@ -188,6 +189,11 @@ func (w *write) mutate(tx Tx, held conflict.Record, m conflict.Mutation) (confli
 			"collection %s has reached its max_bytes of %d; delete records or raise it", w.Name, w.MaxBytes)
 	}
 	return next, true, nil
+}
+
+// withoutKind drops what the reason says already.
+func withoutKind(err error) string {
+	return strings.TrimPrefix(err.Error(), fmt.Sprint(errors.Unwrap(err), ": "))
 }
 
 func reasonFor(err error) refusal.Reason {

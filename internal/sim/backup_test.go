@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -125,6 +126,52 @@ func TestRestoreMergesTheLedgers(t *testing.T) {
 			a.Start()
 			same(w, "x, y and z", fmt.Sprintln(a.shows("x"), a.shows("y"), a.shows("z")), "DELETED DELETED 1@1\n")
 		}
+	})
+}
+
+func TestRestoreKeepsDeletionsThatOnlyTheOldDataHas(t *testing.T) {
+	const ledger = "ledger/collections/" + notes
+	for name, spoil := range map[string]func(w *World, a *Relay, old *vfs.MemFS, file []byte){
+		"missing": func(_ *World, a *Relay, _ *vfs.MemFS, _ []byte) { a.Remove(ledger) },
+		"older":   func(_ *World, a *Relay, old *vfs.MemFS, _ []byte) { a.PutBack(old, "ledger") },
+		"damaged": func(w *World, a *Relay, _ *vfs.MemFS, file []byte) {
+			eachFile(w, a.Disk(), Dir+"/"+ledger, func(path string, data []byte) {
+				if strings.HasPrefix(filepath.Base(path), "MANIFEST") {
+					w.must(a.Host().WriteFile(path, data[len(data)/2:], 0o600))
+				}
+			})
+			_, restoreErr := a.restore(sourceOf(file), true)
+			_, rebuildErr := node.RebuildLedger(context.Background(), a.Host(), Dir, a.Options.Log)
+			for _, err := range []error{restoreErr, rebuildErr} {
+				mentions(w, []string{fmt.Sprint(err)}, "move "+Dir+"/"+ledger+" aside")
+			}
+			a.Remove(ledger)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			Run(t, func(w *World) {
+				a := alone(w, "tombstone-wins", "")
+				a.write(putOf("x", "1"))
+				file, old := a.backUp(), a.Snapshot()
+				a.write(deleteOf("x"))
+				a.Stop()
+				spoil(w, a, old, file)
+				a.mustRestore(file)
+				a.Start()
+				same(w, "x", a.shows("x"), "DELETED")
+			})
+		})
+	}
+}
+
+func TestRestoreIntoANewDirectoryLeavesOtherDataAlone(t *testing.T) {
+	Run(t, func(w *World) {
+		a := w.NewRelay("a.example")
+		a.SetFile("relay.toml", "domain = 'a.example'\n[paths]\ndata = '/relay/data'\nledger = '/relay/ledger'")
+		source := sourceOf(a.backUp())
+		source.MasterKey = Dir + "/keys/master.key"
+		_, err := node.Restore(context.Background(), a.Host(), "/drill", source, true, a.Options.Log)
+		mentions(w, []string{fmt.Sprint(err)}, "/relay/data, outside /drill")
 	})
 }
 

@@ -112,6 +112,23 @@ func TestRolledBackReceiverCountsWhatIsInDoubt(t *testing.T) {
 	}
 }
 
+// A peer that is set up anew cannot know the positions that its old self signed.
+func TestReinstalledReceiverIsReportedAtTheSender(t *testing.T) {
+	Run(t, func(w *World) {
+		a, b := pair(w, "", "")
+		a.send(b, "box", numbered("lost", 5)...)
+		a.awaitDrained(b)
+		b.Stop()
+		b = w.NewRelay(b.Domain)
+		b.SetPeer(a, "")
+		a.SetPeer(b, "")
+		b.Start()
+		a.send(b, "box", "new")
+		b.expect("box", "new")
+		mentions(w, a.Incidents("rollback", "peers/b.example"), "5 are in doubt")
+	})
+}
+
 func TestRollbackIsNoticedWithNoPeerInReach(t *testing.T) {
 	Run(t, func(w *World) {
 		a, b := pair(w, "", "")
@@ -123,7 +140,7 @@ func TestRollbackIsNoticedWithNoPeerInReach(t *testing.T) {
 		a.Kill()
 		a.PutBack(old, "data")
 		a.Start()
-		mentions(w, a.Incidents("rollback", "peers/b.example"), "the ledger remembers")
+		mentions(w, a.Incidents("rollback", "peers/b.example"), "its mark in the ledger remembers")
 	})
 }
 

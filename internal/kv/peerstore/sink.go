@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/history"
 	"github.com/fedrelay/fedrelay/queue"
 )
 
@@ -80,13 +81,20 @@ func (s *Store) Remembered() (peer queue.Standing) {
 // Witness holds the store against the standing that the peer remembers of it.
 func (s *Store) Witness(shown queue.Standing) (queue.Loss, error) {
 	p, issued := s.kv.Signer().Verify(shown.Position)
-	if now := s.kv.Durable(); !issued || (p.Epoch == now.Epoch && p.Change <= now.Change) {
+	inDoubt := shown.Received - min(shown.Received, s.synced.Load())
+	if !issued {
+		// That proves nothing here. But if the peer is honest, it was issued by
+		// a relay that has since been set up anew, and the peer should know.
+		p, _, _ = history.Cut(shown.Position)
+		return queue.Loss{Epoch: p.Epoch, InDoubt: inDoubt}, s.kv.Err()
+	}
+	if now := s.kv.Durable(); p.Epoch == now.Epoch && p.Change <= now.Change {
 		return queue.Loss{}, nil
 	}
 	if lost, err := s.kv.Witness(p, "the peer"); !lost {
 		return queue.Loss{}, err
 	}
-	loss := queue.Loss{Epoch: p.Epoch, InDoubt: shown.Received - min(shown.Received, s.synced.Load())}
+	loss := queue.Loss{Epoch: p.Epoch, InDoubt: inDoubt}
 	if loss.InDoubt > 0 {
 		s.incidents.Raise(s.kv.RollbackID(p.Epoch), fmt.Sprintf(
 			"the store was rolled back, wiped or damaged after acknowledging messages from this peer: %d are in doubt; "+

@@ -3,15 +3,7 @@ package recordstore
 import (
 	"bytes"
 	"context"
-	"errors"
-	"fmt"
-	"io/fs"
-	"path/filepath"
-	"slices"
 
-	"github.com/cockroachdb/pebble/v2/vfs"
-
-	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/conflict"
 	"github.com/fedrelay/fedrelay/internal/keys"
 	"github.com/fedrelay/fedrelay/internal/kv"
@@ -83,31 +75,4 @@ func (l *ledgerStore) Each(ctx context.Context, fn func([]conflict.Entry) error)
 		}
 	}
 	return nil
-}
-
-// RebuildLedger copies into the ledger the tombstones of every collection that
-// has a store on disk, configured or not, and returns their names. The relay
-// must be stopped. A store that fails does not keep it from the others.
-func (o Opener) RebuildLedger(ctx context.Context, disk vfs.FS) (rebuilt []string, err error) {
-	names, err := disk.List(filepath.Join(o.Data, "collections"))
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, err
-	}
-	slices.Sort(names)
-	var failures []error
-	for _, name := range names {
-		if config.CheckCollectionName(name) != nil {
-			continue
-		}
-		records, ledger, err := o.Open(name)
-		if err == nil {
-			err = tombstones.Rebuild(ctx, ledger, records)
-		}
-		if err != nil {
-			failures = append(failures, fmt.Errorf("collection %s: %w", name, err))
-			continue
-		}
-		rebuilt = append(rebuilt, name)
-	}
-	return rebuilt, errors.Join(failures...)
 }
