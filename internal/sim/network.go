@@ -62,7 +62,7 @@ type packet struct {
 }
 
 func newNetwork(seed uint64) *Network {
-	n := &Network{rand: rand.New(rand.NewPCG(seed, 1)), sockets: map[string]*Socket{}, routes: map[[2]string]*route{}}
+	n := &Network{rand: rand.New(rand.NewPCG(seed, 1)), sockets: map[string]*Socket{}, routes: map[[2]string]*route{}} //nolint:gosec // Faults follow from a seed.
 	n.timer = time.AfterFunc(0, n.deliver)
 	return n
 }

@@ -54,7 +54,7 @@ type Process struct {
 
 func (r *Relay) spawn() *Process {
 	r.spawned++
-	return &Process{relay: r, onWrite: r.OnWrite, disk: r.disk, rand: rand.New(rand.NewPCG(r.world.seed, r.spawned))}
+	return &Process{relay: r, onWrite: r.OnWrite, disk: r.disk, rand: rand.New(rand.NewPCG(r.world.seed, r.spawned))} //nolint:gosec // Faults follow from a seed.
 }
 
 func (p *Process) host() host.Host {

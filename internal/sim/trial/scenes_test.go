@@ -165,7 +165,7 @@ func (s scene) set(w *sim.World) *stage {
 }
 
 func (st *stage) start() {
-	st.World.Start()
+	st.Start()
 	st.victim.Process().SlowDown(syncTime)
 	time.Sleep(100 * time.Millisecond) // for the link
 }
