@@ -120,9 +120,7 @@ func (s *Store) Settle(settlements []queue.Settlement, peer queue.Standing) (for
 		settled := map[*lane]struct{}{}
 		for _, st := range settlements {
 			if fork = s.forked(tx, st); fork {
-				tx.RenewEpoch()
-				s.renumbered, tx.changed = renumbering{below: s.out.next, epoch: tx.Epoch()}, true
-				tx.NextChange()
+				s.renumber(tx)
 				break
 			}
 			if l := s.out.lanes[st.Mailbox]; l != nil && st.Taken > 0 {
@@ -142,6 +140,16 @@ func (s *Store) Settle(settlements []queue.Settlement, peer queue.Standing) (for
 				"the queue was renumbered in epoch %s, and what was accepted after the snapshot and not delivered is lost", at.Epoch))
 	}
 	return fork, err
+}
+
+// renumber does nothing if no run has been stamped since the last time. Only a
+// liar finds a fork then, and each new epoch would be a row for ever.
+func (s *Store) renumber(tx *txn) {
+	if s.renumbered != (renumbering{below: s.out.next, epoch: tx.Epoch()}) {
+		tx.RenewEpoch()
+		s.renumbered, tx.changed = renumbering{below: s.out.next, epoch: tx.Epoch()}, true
+		tx.NextChange()
+	}
 }
 
 // forked reports whether the receiver's cursor is on a message that this store

@@ -180,6 +180,20 @@ func TestRevertedSenderRenumbersAndLosesNothing(t *testing.T) {
 	}
 }
 
+func TestEndlessForksBeginOneEpoch(t *testing.T) {
+	a := newFixture(t)
+	a.send("box", time.Hour, "m")
+	epochs := map[uint64]bool{}
+	for range 3 {
+		fork, err := a.Settle([]queue.Settlement{{Mailbox: "box", Verdict: queue.Verdict{Outcome: queue.Fork}}}, queue.Standing{})
+		a.must(err)
+		epochs[uint64(a.kv.Durable().Epoch)] = fork
+	}
+	if len(epochs) != 1 || !epochs[uint64(a.renumbered.epoch)] {
+		t.Fatalf("got the epochs %v", epochs)
+	}
+}
+
 // If the skipped message came back, the cursor beyond it would call it delivered.
 func TestExpiryIsDurableBeforeReadGoesPastIt(t *testing.T) {
 	a, b := newFixture(t), newFixture(t)
