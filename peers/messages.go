@@ -7,18 +7,18 @@ import (
 )
 
 // Send queues all of a submission for the peer, durably, or none of it. A zero
-// TTL means the peer's queue.ttl.
-func (p *Peer) Send(s queue.Submission) (duplicates int, err error) {
+// TTL means the peer's queue.ttl. It returns the indexes of the duplicates.
+func (p *Peer) Send(s queue.Submission) (duplicates []uint32, err error) {
 	limits := p.Config().Queue
 	if s.TTL == 0 {
 		s.TTL = limits.TTL
 	}
 	if duplicates, err = p.store.Append(s, limits); err != nil {
-		return 0, err
+		return nil, err
 	}
-	p.counts.accepted.Add(uint64(len(s.Messages) - duplicates))
-	p.counts.duplicates.Add(uint64(duplicates))
-	if shipper := p.shipper.Load(); shipper != nil && duplicates < len(s.Messages) {
+	p.counts.accepted.Add(uint64(len(s.Messages) - len(duplicates)))
+	p.counts.duplicates.Add(uint64(len(duplicates)))
+	if shipper := p.shipper.Load(); shipper != nil && len(duplicates) < len(s.Messages) {
 		shipper.grew(s.Mailbox)
 	}
 	return duplicates, nil

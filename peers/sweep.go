@@ -2,14 +2,16 @@ package peers
 
 import "time"
 
-// sweepInterval is how often the wall clock is held against the stores'
-// deadlines. A timer for each would not notice that clock jumping.
-const sweepInterval = 250 * time.Millisecond
+// The wall clock is held against the stores' deadlines at intervals, as a timer
+// for each would not notice it jumping. With many peers the interval grows, so
+// that an idle relay stays idle.
+const (
+	minSweepInterval = 250 * time.Millisecond
+	sweepPerPeer     = 3 * time.Millisecond
+)
 
 // sweep keeps up every peer's store, a bounded step for each in turn.
 func (n *Network) sweep() {
-	tick := time.NewTicker(sweepInterval)
-	defer tick.Stop()
 	failing := map[*Peer]bool{}
 	for n.ctx.Err() == nil {
 		again := false
@@ -25,7 +27,7 @@ func (n *Network) sweep() {
 		if !again {
 			select {
 			case <-n.ctx.Done():
-			case <-tick.C:
+			case <-time.After(max(minSweepInterval, sweepPerPeer*time.Duration(len(n.Peers())))):
 			}
 		}
 	}

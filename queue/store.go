@@ -12,7 +12,7 @@ import (
 // is one transaction, and returns only what is synced.
 type Outbox interface {
 	// Append takes all of a submission or none, by [Submission.Admit].
-	Append(Submission, config.Queue) (duplicates int, err error)
+	Append(Submission, config.Queue) (duplicates []uint32, err error)
 	// Trace looks up a message by its id. It fails with NOT_FOUND.
 	Trace(tenant, mailbox, id string) (Fate, error)
 }

@@ -27,7 +27,7 @@ func (s *Service) Send(_ context.Context, req *apiv1.SendRequest) (*apiv1.SendRe
 	if err != nil {
 		return nil, err
 	}
-	duplicates, errs := make([]int, len(domains)), make([]error, len(domains))
+	duplicates, errs := make([][]uint32, len(domains)), make([]error, len(domains))
 	send := func(i int) error {
 		p, err := s.peer(domains[i])
 		if err == nil {
@@ -45,9 +45,12 @@ func (s *Service) Send(_ context.Context, req *apiv1.SendRequest) (*apiv1.SendRe
 		return nil, refusedBy(domains, errs)
 	}
 	res := new(apiv1.SendResponse)
-	for _, n := range duplicates {
-		res.Duplicates += uint32(n)
-		res.Accepted += uint32(len(submission.Messages) - n)
+	for _, indexes := range duplicates {
+		res.Duplicates += uint32(len(indexes))
+		res.Accepted += uint32(len(submission.Messages) - len(indexes))
+	}
+	if req.GetListDuplicates() {
+		res.DuplicateIndexes = slices.Compact(slices.Sorted(slices.Values(slices.Concat(duplicates...))))
 	}
 	return res, nil
 }

@@ -16,6 +16,9 @@ func TestRepeatedSendHasNoEffect(t *testing.T) {
 		same(w, "twice in one call", counts("box", "1", "2", "1"), "2 1")
 		same(w, "partly new", counts("box", "2", "3"), "1 1")
 		same(w, "another mailbox", counts("other", "1"), "1 0")
+		listed := letters(b, "other", "2", "1", "3", "2")
+		listed.ListDuplicates = true
+		same(w, "which ones", fmt.Sprint(a.post(listed).GetDuplicateIndexes()), "[1 3]")
 		b.expect("box", "1", "2", "3")
 		a.Kill()
 		a.Start()

@@ -153,9 +153,11 @@ type SendRequest struct {
 	Messages []*Message `protobuf:"bytes,3,rep,name=messages,proto3" json:"messages,omitempty"`
 	// How long the messages may live, in the queue and then in the mailbox.
 	// Unset means the peer's `queue.ttl`.
-	Ttl           *durationpb.Duration `protobuf:"bytes,4,opt,name=ttl,proto3" json:"ttl,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Ttl *durationpb.Duration `protobuf:"bytes,4,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	// Asks for `duplicate_indexes`.
+	ListDuplicates bool `protobuf:"varint,5,opt,name=list_duplicates,json=listDuplicates,proto3" json:"list_duplicates,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *SendRequest) Reset() {
@@ -216,13 +218,22 @@ func (x *SendRequest) GetTtl() *durationpb.Duration {
 	return nil
 }
 
+func (x *SendRequest) GetListDuplicates() bool {
+	if x != nil {
+		return x.ListDuplicates
+	}
+	return false
+}
+
 // Counts are summed over the domains in `to`.
 type SendResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Accepted      uint32                 `protobuf:"varint,1,opt,name=accepted,proto3" json:"accepted,omitempty"`
-	Duplicates    uint32                 `protobuf:"varint,2,opt,name=duplicates,proto3" json:"duplicates,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Accepted   uint32                 `protobuf:"varint,1,opt,name=accepted,proto3" json:"accepted,omitempty"`
+	Duplicates uint32                 `protobuf:"varint,2,opt,name=duplicates,proto3" json:"duplicates,omitempty"`
+	// The positions of the messages that were duplicates at any domain, in order.
+	DuplicateIndexes []uint32 `protobuf:"varint,3,rep,packed,name=duplicate_indexes,json=duplicateIndexes,proto3" json:"duplicate_indexes,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *SendResponse) Reset() {
@@ -267,6 +278,13 @@ func (x *SendResponse) GetDuplicates() uint32 {
 		return x.Duplicates
 	}
 	return 0
+}
+
+func (x *SendResponse) GetDuplicateIndexes() []uint32 {
+	if x != nil {
+		return x.DuplicateIndexes
+	}
+	return nil
 }
 
 type FetchRequest struct {
@@ -793,17 +811,19 @@ const file_fedrelay_v1_messages_proto_rawDesc = "" +
 	"\aheaders\x18\x03 \x03(\v2!.fedrelay.v1.Message.HeadersEntryR\aheaders\x1a:\n" +
 	"\fHeadersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x96\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xbf\x01\n" +
 	"\vSendRequest\x12\x0e\n" +
 	"\x02to\x18\x01 \x03(\tR\x02to\x12\x18\n" +
 	"\amailbox\x18\x02 \x01(\tR\amailbox\x120\n" +
 	"\bmessages\x18\x03 \x03(\v2\x14.fedrelay.v1.MessageR\bmessages\x12+\n" +
-	"\x03ttl\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\"J\n" +
+	"\x03ttl\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12'\n" +
+	"\x0flist_duplicates\x18\x05 \x01(\bR\x0elistDuplicates\"w\n" +
 	"\fSendResponse\x12\x1a\n" +
 	"\baccepted\x18\x01 \x01(\rR\baccepted\x12\x1e\n" +
 	"\n" +
 	"duplicates\x18\x02 \x01(\rR\n" +
-	"duplicates\"\xbd\x01\n" +
+	"duplicates\x12+\n" +
+	"\x11duplicate_indexes\x18\x03 \x03(\rR\x10duplicateIndexes\"\xbd\x01\n" +
 	"\fFetchRequest\x12\x18\n" +
 	"\amailbox\x18\x01 \x01(\tR\amailbox\x12!\n" +
 	"\fmax_messages\x18\x02 \x01(\rR\vmaxMessages\x12-\n" +

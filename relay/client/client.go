@@ -40,7 +40,8 @@ type options struct{ tls *tls.Config }
 func WithTLS(config *tls.Config) Option { return func(o *options) { o.tls = config } }
 
 // Dial returns a client of the relay at a URL such as http://127.0.0.1:7400.
-// It connects at the first call, and again whenever it has to.
+// It connects at the first call, and again whenever it has to. Small Sends
+// that goroutines make to one mailbox at the same time may travel as one call.
 func Dial(address, token string, opts ...Option) (*Client, error) {
 	u, err := url.Parse(address)
 	if err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
@@ -59,6 +60,7 @@ func Dial(address, token string, opts ...Option) (*Client, error) {
 		connecthttp.WithReadMaxBytes(maxResponseBytes))
 	c := New(bearer{transport, "Bearer " + token})
 	c.connections = connections
+	c.MessageServiceClient = &coalescer{MessageServiceClient: c.MessageServiceClient, lanes: map[laneName]*lane{}}
 	return c, nil
 }
 

@@ -27,12 +27,12 @@ type appendCall struct {
 	limits config.Queue
 	// turn gets true if the call is to lead, and false once it has its result.
 	turn       chan bool
-	duplicates int
+	duplicates []uint32
 	err        error
 }
 
 // Append takes all of a submission or none.
-func (s *Store) Append(sub queue.Submission, limits config.Queue) (duplicates int, err error) {
+func (s *Store) Append(sub queue.Submission, limits config.Queue) (duplicates []uint32, err error) {
 	c := &appendCall{Submission: sub, limits: limits, turn: make(chan bool, 1)}
 	if s.appends.join(c) || <-c.turn {
 		group := s.appends.take()
@@ -101,7 +101,7 @@ func (s *Store) appendGroup(group []*appendCall) {
 		}
 		if err != nil {
 			for _, c := range group {
-				c.duplicates, c.err = 0, err
+				c.duplicates, c.err = nil, err
 			}
 			return
 		}

@@ -289,7 +289,7 @@ func TestSendsThatShareARunSucceedAndFailAlone(t *testing.T) {
 	a.appendGroup(slices.Clone(calls))
 	var got []string
 	for _, c := range calls {
-		got = append(got, fmt.Sprint(c.duplicates, refusal.ReasonOf(c.err)))
+		got = append(got, fmt.Sprint(len(c.duplicates), refusal.ReasonOf(c.err)))
 	}
 	if want := []string{"0", "0", "0ID_REUSED", "1", "0QUEUE_FULL", "0", "0QUEUE_FULL"}; !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
