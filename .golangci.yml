@@ -38,6 +38,8 @@ linters:
         - fmt.Fprintln
         - (io.Closer).Close
         - (io.ReadCloser).Close
+        - (*github.com/cockroachdb/pebble/v2.Batch).Close
+        - (*github.com/cockroachdb/pebble/v2.Snapshot).Close
         - (net.Conn).Close
         - (net.Listener).Close
         - (net.PacketConn).Close

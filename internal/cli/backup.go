@@ -159,7 +159,7 @@ func (a *app) backUpRunning(ctx context.Context, out io.Writer) error {
 	if err != nil {
 		return callError{err, s.address}
 	}
-	defer stream.Close()
+	defer func() { _ = stream.Close() }()
 	for {
 		res, err := stream.Receive()
 		if errors.Is(err, io.EOF) {

@@ -60,7 +60,7 @@ func (a *app) reading(masterKey *string, body func(context.Context, node.Source)
 		if err != nil {
 			return err
 		}
-		defer f.Close()
+		defer func() { _ = f.Close() }()
 		ctx, stop := untilSignal(ctx)
 		defer stop()
 		var bar *progressbar.ProgressBar
@@ -86,7 +86,7 @@ func (a *app) openBackup(path string) (_ *os.File, size int64, err error) {
 		if info, err := f.Stat(); err == nil && info.Mode().IsRegular() {
 			return f, info.Size(), nil
 		}
-		defer f.Close()
+		defer func() { _ = f.Close() }()
 		in = f
 	}
 	spool, err := os.CreateTemp("", "fedrelay-backup-")

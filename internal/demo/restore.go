@@ -22,7 +22,7 @@ func (d *demo) backUp(ctx context.Context, m *member) error {
 	if err != nil {
 		return err
 	}
-	defer stream.Close()
+	defer func() { _ = stream.Close() }()
 	for {
 		res, err := stream.Receive()
 		if errors.Is(err, io.EOF) {

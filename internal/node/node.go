@@ -87,7 +87,7 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 	if n.storage, err = openStorage(h, cfg, o.Log, metrics); err != nil {
 		return err
 	}
-	n.closers = append(n.closers, n.storage.close)
+	n.closers = append(n.closers, n.close)
 	if o.Restored {
 		if err := markRestored(h, cfg); err != nil {
 			return err

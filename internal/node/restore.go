@@ -125,15 +125,17 @@ func (r *restore) requireStopped() error {
 // would go with it.
 func (r *restore) mayReplaceData(force bool) error {
 	for _, entry := range dataEntries {
-		if exists, err := r.host.Exists(filepath.Join(r.config.Paths.Data, entry)); err != nil {
+		data := r.config.Paths.Data
+		switch exists, err := r.host.Exists(filepath.Join(data, entry)); {
+		case err != nil:
 			return err
-		} else if exists && r.isNew && !within(r.config.Dir, r.config.Paths.Data) {
+		case !exists:
+		case r.isNew && !within(r.config.Dir, data):
 			return fmt.Errorf("the backup's relay.toml puts the data in %s, outside %s, and that holds data which may be another relay's; "+
-				"write a relay.toml there first, with the domain and the paths that you want", r.config.Paths.Data, r.config.Dir)
-		} else if exists && !force {
-			return fmt.Errorf("%s holds data, and all that it gained since the backup would be lost, but for deletions; accept that with --force",
-				r.config.Paths.Data)
-		} else if exists {
+				"write a relay.toml there first, with the domain and the paths that you want", data, r.config.Dir)
+		case !force:
+			return fmt.Errorf("%s holds data, and all that it gained since the backup would be lost, but for deletions; accept that with --force", data)
+		default:
 			return requireLedger(r.host, r.config)
 		}
 	}
