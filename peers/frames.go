@@ -56,7 +56,7 @@ func batchToWire(runs []queue.Run, own queue.Standing) *wire.Batch {
 	for i, r := range runs {
 		batch.Runs[i] = &wire.Run{
 			Mailbox: r.Mailbox, Tenant: r.Tenant, First: stampToWire(r.First), After: stampToWire(r.After),
-			SentAt: r.SentAt.UnixMicro(), TtlMs: uint64(r.TTL.Milliseconds()), Messages: queue.Pack(nil, r.Messages),
+			SentAt: r.SentAt.UnixMicro(), TtlMs: uint64(r.TTL.Milliseconds()), Messages: queue.Pack(r.Messages),
 		}
 	}
 	return batch

@@ -54,7 +54,7 @@ func FuzzBatchAndAck(f *testing.F) {
 
 		var inFlight []shipped
 		for i, run := range in.runs {
-			if !bytes.Equal(queue.Pack(nil, run.Messages), batch.GetRuns()[i].GetMessages()) {
+			if !bytes.Equal(queue.Pack(run.Messages), batch.GetRuns()[i].GetMessages()) {
 				t.Fatalf("run %d does not pack into the bytes that it came from", i)
 			}
 			inFlight = append(inFlight, shipped{

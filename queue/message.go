@@ -85,22 +85,26 @@ func Unpack(b []byte) ([]Message, error) {
 			return nil, errors.New("a packed message is cut short")
 		}
 		size := len(b) - len(rest)
-		messages, b = append(messages, Message(b[:size:size])), rest
+		messages, b = append(messages, Message(b[:size])), rest
 	}
 	return messages, nil
 }
 
-// Pack appends messages to dst, for Unpack to split.
-func Pack(dst []byte, messages []Message) []byte {
-	size := 0
-	for _, m := range messages {
-		size += len(m)
+// Pack joins messages, for Unpack to split. Nearly always they lie side by side
+// already, as Send packed or Unpack split them, and the result shares their memory.
+func Pack(messages []Message) []byte {
+	if len(messages) == 0 {
+		return nil
 	}
-	dst = slices.Grow(dst, size)
-	for _, m := range messages {
-		dst = append(dst, m...)
+	packed := messages[0]
+	for _, m := range messages[1:] {
+		n := len(packed)
+		if len(m) == 0 || cap(packed) < n+len(m) || &packed[:n+1][n] != &m[0] {
+			return slices.Concat(messages...)
+		}
+		packed = packed[:n+len(m)]
 	}
-	return dst
+	return slices.Clip(packed)
 }
 
 // ID returns the message's id.

@@ -1,6 +1,8 @@
 package queue
 
 import (
+	"bytes"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -28,6 +30,18 @@ func TestPeerCannotSendWhatAnApplicationCouldNot(t *testing.T) {
 	} {
 		if got := c.message.fault(); got != c.want {
 			t.Errorf("%s: got %q, want %q", name, got, c.want)
+		}
+	}
+}
+
+func TestPackJoinsAnySelection(t *testing.T) {
+	m, err := Unpack([]byte("\x01a\x00\x00\x01b\x00\x00\x01c\x00\x00"))
+	if err != nil {
+		t.Fatal(err)
+	}
+	for _, selection := range [][]Message{nil, m, m[1:], m[:1], {m[0], m[2]}, {m[1], m[0]}, {m[0], m[1], m[1]}} {
+		if got, want := Pack(selection), slices.Concat(selection...); !bytes.Equal(got, want) {
+			t.Errorf("got %q, want %q", got, want)
 		}
 	}
 }

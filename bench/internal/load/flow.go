@@ -143,7 +143,7 @@ func (f *Flow) hasRoom() bool {
 		return true
 	}
 	perSecond := int(float64(f.Received.Messages) / max(f.Received.Elapsed.Seconds(), 1))
-	return f.claimed-f.Received.Messages < max(perSecond, minWindowBytes/w.Size, 2*w.Producers*w.Batch)
+	return f.claimed-f.Received.Messages < max(perSecond, max(minWindowBytes, w.WindowBytes)/w.Size, 2*w.Producers*w.Batch)
 }
 
 // Receive runs the consumer until it has all that is sent. It fails if a

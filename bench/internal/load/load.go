@@ -44,6 +44,8 @@ type Workload struct {
 	// Rate is the messages a second that the producers are scheduled to send.
 	// Zero means as fast as they can.
 	Rate float64
+	// WindowBytes may be on their way from the start, for a link that holds much.
+	WindowBytes int
 	// Unordered lets messages overtake each other, as records may.
 	Unordered bool
 }

@@ -109,7 +109,11 @@ func (r *run) backlog(ctx context.Context, f federation, count int) error {
 	if err := warmUp(ctx, p, bulk().Size); err != nil {
 		return err
 	}
-	if err := f.b.Stop(); err != nil {
+	// A clean stop syncs that the warm-up has left the queue, which is to be filled to its limit.
+	if err := errors.Join(awaitEmpty(ctx, f.a), f.b.Stop(), f.a.Stop()); err != nil {
+		return err
+	}
+	if err := f.a.Start(ctx); err != nil {
 		return err
 	}
 	killed := time.Now()
@@ -141,6 +145,20 @@ func (r *run) backlog(ctx context.Context, f federation, count int) error {
 	draining, err := usageOf(f.processes()...)
 	r.recordUsage(peakMemory, mebibytes(max(filling.PeakRSS, draining.PeakRSS)))
 	return err
+}
+
+func awaitEmpty(ctx context.Context, r *lab.Relay) error {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	for {
+		status, err := r.Client.Status(ctx, &apiv1.StatusRequest{})
+		if err != nil || status.GetPeers()[0].GetQueued() == 0 {
+			return err
+		}
+		if err := sleep(ctx, 10*time.Millisecond); err != nil {
+			return err
+		}
+	}
 }
 
 func restart(ctx context.Context, r *lab.Relay) error {

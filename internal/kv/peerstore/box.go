@@ -117,7 +117,7 @@ func (b *box) add(tx *txn, mailbox string, h runHead, messages []queue.Message, 
 	if b.messages == 0 || h.deadline.Before(b.nextExpiry) {
 		b.nextExpiry = h.deadline
 	}
-	body := queue.Pack(nil, messages)
+	body := queue.Pack(messages)
 	h.lane, h.bodyBytes, h.sizes = l, len(body), make([]int64, len(messages))
 	for i, m := range messages {
 		h.sizes[i] = m.Size()

@@ -47,8 +47,8 @@ type deadRow struct {
 }
 
 func (r *deadRow) row() kv.Row {
-	return queue.Pack(kv.Row{}.Time(r.diedAt).Uint(r.sentRun).Text(string(r.reason)).
-		Text(r.mailbox).Text(r.tenant).Time(r.sentAt), r.messages)
+	return append(kv.Row{}.Time(r.diedAt).Uint(r.sentRun).Text(string(r.reason)).
+		Text(r.mailbox).Text(r.tenant).Time(r.sentAt), queue.Pack(r.messages)...)
 }
 
 func readDeadRow(tx *txn, row []byte) deadRow {
