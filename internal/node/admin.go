@@ -9,6 +9,7 @@ import (
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
+	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
 )
 
 // Reload reads peers/ and collections/ again, with the defaults for them. If
@@ -37,7 +38,15 @@ func (n *Node) Reload() error {
 }
 
 // admin implements AdminService.
-type admin struct{ *Node }
+type admin struct {
+	*Node
+	pending
+}
+
+// pending answers the calls that have no method yet.
+type pending struct {
+	apiv1connect.UnimplementedAdminServiceHandler
+}
 
 func (a admin) Reload(context.Context, *apiv1.ReloadRequest) (*apiv1.ReloadResponse, error) {
 	if err := a.Node.Reload(); err != nil {

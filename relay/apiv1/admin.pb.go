@@ -9,7 +9,6 @@ package apiv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
-	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -22,875 +21,6 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-type StatusRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *StatusRequest) Reset() {
-	*x = StatusRequest{}
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[0]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *StatusRequest) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*StatusRequest) ProtoMessage() {}
-
-func (x *StatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[0]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use StatusRequest.ProtoReflect.Descriptor instead.
-func (*StatusRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{0}
-}
-
-type StatusResponse struct {
-	state  protoimpl.MessageState `protogen:"open.v1"`
-	Domain string                 `protobuf:"bytes,1,opt,name=domain,proto3" json:"domain,omitempty"`
-	// The public identity key, as a peer file spells it.
-	Key           string              `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
-	Peers         []*PeerStatus       `protobuf:"bytes,3,rep,name=peers,proto3" json:"peers,omitempty"`
-	Collections   []*CollectionStatus `protobuf:"bytes,4,rep,name=collections,proto3" json:"collections,omitempty"`
-	Incidents     []*Incident         `protobuf:"bytes,5,rep,name=incidents,proto3" json:"incidents,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *StatusResponse) Reset() {
-	*x = StatusResponse{}
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[1]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *StatusResponse) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*StatusResponse) ProtoMessage() {}
-
-func (x *StatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[1]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use StatusResponse.ProtoReflect.Descriptor instead.
-func (*StatusResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{1}
-}
-
-func (x *StatusResponse) GetDomain() string {
-	if x != nil {
-		return x.Domain
-	}
-	return ""
-}
-
-func (x *StatusResponse) GetKey() string {
-	if x != nil {
-		return x.Key
-	}
-	return ""
-}
-
-func (x *StatusResponse) GetPeers() []*PeerStatus {
-	if x != nil {
-		return x.Peers
-	}
-	return nil
-}
-
-func (x *StatusResponse) GetCollections() []*CollectionStatus {
-	if x != nil {
-		return x.Collections
-	}
-	return nil
-}
-
-func (x *StatusResponse) GetIncidents() []*Incident {
-	if x != nil {
-		return x.Incidents
-	}
-	return nil
-}
-
-type PeerStatus struct {
-	state  protoimpl.MessageState `protogen:"open.v1"`
-	Domain string                 `protobuf:"bytes,1,opt,name=domain,proto3" json:"domain,omitempty"`
-	// connected, retrying, waiting, paused or quarantined.
-	State string `protobuf:"bytes,2,opt,name=state,proto3" json:"state,omitempty"`
-	// closed, open or half-open.
-	Breaker string `protobuf:"bytes,3,opt,name=breaker,proto3" json:"breaker,omitempty"`
-	// Failed attempts in a row.
-	Failures uint32 `protobuf:"varint,4,opt,name=failures,proto3" json:"failures,omitempty"`
-	// Unset when no attempt is planned.
-	NextAttempt *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=next_attempt,json=nextAttempt,proto3" json:"next_attempt,omitempty"`
-	LastError   string                 `protobuf:"bytes,6,opt,name=last_error,json=lastError,proto3" json:"last_error,omitempty"`
-	// Messages that wait to go to this peer.
-	Queued      uint64 `protobuf:"varint,7,opt,name=queued,proto3" json:"queued,omitempty"`
-	QueuedBytes uint64 `protobuf:"varint,8,opt,name=queued_bytes,json=queuedBytes,proto3" json:"queued_bytes,omitempty"`
-	// Unset when nothing is queued.
-	OldestQueuedAt *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=oldest_queued_at,json=oldestQueuedAt,proto3" json:"oldest_queued_at,omitempty"`
-	// Messages from this peer that no application has acknowledged.
-	Inbox           uint64 `protobuf:"varint,10,opt,name=inbox,proto3" json:"inbox,omitempty"`
-	InboxBytes      uint64 `protobuf:"varint,11,opt,name=inbox_bytes,json=inboxBytes,proto3" json:"inbox_bytes,omitempty"`
-	DeadLetters     uint64 `protobuf:"varint,12,opt,name=dead_letters,json=deadLetters,proto3" json:"dead_letters,omitempty"`
-	DeadLetterBytes uint64 `protobuf:"varint,13,opt,name=dead_letter_bytes,json=deadLetterBytes,proto3" json:"dead_letter_bytes,omitempty"`
-	// Dead letters that went for their age, or to make room.
-	DeadLettersDropped uint64 `protobuf:"varint,14,opt,name=dead_letters_dropped,json=deadLettersDropped,proto3" json:"dead_letters_dropped,omitempty"`
-	// Lanes that the peer has told to wait.
-	BusyLanes uint32 `protobuf:"varint,15,opt,name=busy_lanes,json=busyLanes,proto3" json:"busy_lanes,omitempty"`
-	// Attempts to reach the peer. This field and the next four count from the
-	// start of the relay.
-	Attempts uint64 `protobuf:"varint,16,opt,name=attempts,proto3" json:"attempts,omitempty"`
-	// Messages taken from applications, for this peer.
-	Accepted uint64 `protobuf:"varint,17,opt,name=accepted,proto3" json:"accepted,omitempty"`
-	// Messages that the peer has acknowledged.
-	Delivered uint64 `protobuf:"varint,18,opt,name=delivered,proto3" json:"delivered,omitempty"`
-	// Messages taken from the peer.
-	Received uint64 `protobuf:"varint,19,opt,name=received,proto3" json:"received,omitempty"`
-	// Messages recognised as repeats, in either direction.
-	Duplicates    uint64 `protobuf:"varint,20,opt,name=duplicates,proto3" json:"duplicates,omitempty"`
-	DiskBytes     uint64 `protobuf:"varint,21,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *PeerStatus) Reset() {
-	*x = PeerStatus{}
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[2]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *PeerStatus) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*PeerStatus) ProtoMessage() {}
-
-func (x *PeerStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[2]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use PeerStatus.ProtoReflect.Descriptor instead.
-func (*PeerStatus) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{2}
-}
-
-func (x *PeerStatus) GetDomain() string {
-	if x != nil {
-		return x.Domain
-	}
-	return ""
-}
-
-func (x *PeerStatus) GetState() string {
-	if x != nil {
-		return x.State
-	}
-	return ""
-}
-
-func (x *PeerStatus) GetBreaker() string {
-	if x != nil {
-		return x.Breaker
-	}
-	return ""
-}
-
-func (x *PeerStatus) GetFailures() uint32 {
-	if x != nil {
-		return x.Failures
-	}
-	return 0
-}
-
-func (x *PeerStatus) GetNextAttempt() *timestamppb.Timestamp {
-	if x != nil {
-		return x.NextAttempt
-	}
-	return nil
-}
-
-func (x *PeerStatus) GetLastError() string {
-	if x != nil {
-		return x.LastError
-	}
-	return ""
-}
-
-func (x *PeerStatus) GetQueued() uint64 {
-	if x != nil {
-		return x.Queued
-	}
-	return 0
-}
-
-func (x *PeerStatus) GetQueuedBytes() uint64 {
-	if x != nil {
-		return x.QueuedBytes
-	}
-	return 0
-}
-
-func (x *PeerStatus) GetOldestQueuedAt() *timestamppb.Timestamp {
-	if x != nil {
-		return x.OldestQueuedAt
-	}
-	return nil
-}
-
-func (x *PeerStatus) GetInbox() uint64 {
-	if x != nil {
-		return x.Inbox
-	}
-	return 0
-}
-
-func (x *PeerStatus) GetInboxBytes() uint64 {
-	if x != nil {
-		return x.InboxBytes
-	}
-	return 0
-}
-
-func (x *PeerStatus) GetDeadLetters() uint64 {
-	if x != nil {
-		return x.DeadLetters
-	}
-	return 0
-}
-
-func (x *PeerStatus) GetDeadLetterBytes() uint64 {
-	if x != nil {
-		return x.DeadLetterBytes
-	}
-	return 0
-}
-
-func (x *PeerStatus) GetDeadLettersDropped() uint64 {
-	if x != nil {
-		return x.DeadLettersDropped
-	}
-	return 0
-}
-
-func (x *PeerStatus) GetBusyLanes() uint32 {
-	if x != nil {
-		return x.BusyLanes
-	}
-	return 0
-}
-
-func (x *PeerStatus) GetAttempts() uint64 {
-	if x != nil {
-		return x.Attempts
-	}
-	return 0
-}
-
-func (x *PeerStatus) GetAccepted() uint64 {
-	if x != nil {
-		return x.Accepted
-	}
-	return 0
-}
-
-func (x *PeerStatus) GetDelivered() uint64 {
-	if x != nil {
-		return x.Delivered
-	}
-	return 0
-}
-
-func (x *PeerStatus) GetReceived() uint64 {
-	if x != nil {
-		return x.Received
-	}
-	return 0
-}
-
-func (x *PeerStatus) GetDuplicates() uint64 {
-	if x != nil {
-		return x.Duplicates
-	}
-	return 0
-}
-
-func (x *PeerStatus) GetDiskBytes() uint64 {
-	if x != nil {
-		return x.DiskBytes
-	}
-	return 0
-}
-
-type CollectionStatus struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// ready, recovering or quarantined.
-	State      string `protobuf:"bytes,2,opt,name=state,proto3" json:"state,omitempty"`
-	Policy     string `protobuf:"bytes,3,opt,name=policy,proto3" json:"policy,omitempty"`
-	Records    uint64 `protobuf:"varint,4,opt,name=records,proto3" json:"records,omitempty"`
-	Tombstones uint64 `protobuf:"varint,5,opt,name=tombstones,proto3" json:"tombstones,omitempty"`
-	// What counts against the collection's max_bytes.
-	Bytes     uint64 `protobuf:"varint,6,opt,name=bytes,proto3" json:"bytes,omitempty"`
-	DiskBytes uint64 `protobuf:"varint,7,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
-	// The other members.
-	Members []*MemberStatus `protobuf:"bytes,8,rep,name=members,proto3" json:"members,omitempty"`
-	// The members that a recovery still waits for.
-	WaitingFor    []string `protobuf:"bytes,9,rep,name=waiting_for,json=waitingFor,proto3" json:"waiting_for,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *CollectionStatus) Reset() {
-	*x = CollectionStatus{}
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[3]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *CollectionStatus) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*CollectionStatus) ProtoMessage() {}
-
-func (x *CollectionStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[3]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use CollectionStatus.ProtoReflect.Descriptor instead.
-func (*CollectionStatus) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{3}
-}
-
-func (x *CollectionStatus) GetName() string {
-	if x != nil {
-		return x.Name
-	}
-	return ""
-}
-
-func (x *CollectionStatus) GetState() string {
-	if x != nil {
-		return x.State
-	}
-	return ""
-}
-
-func (x *CollectionStatus) GetPolicy() string {
-	if x != nil {
-		return x.Policy
-	}
-	return ""
-}
-
-func (x *CollectionStatus) GetRecords() uint64 {
-	if x != nil {
-		return x.Records
-	}
-	return 0
-}
-
-func (x *CollectionStatus) GetTombstones() uint64 {
-	if x != nil {
-		return x.Tombstones
-	}
-	return 0
-}
-
-func (x *CollectionStatus) GetBytes() uint64 {
-	if x != nil {
-		return x.Bytes
-	}
-	return 0
-}
-
-func (x *CollectionStatus) GetDiskBytes() uint64 {
-	if x != nil {
-		return x.DiskBytes
-	}
-	return 0
-}
-
-func (x *CollectionStatus) GetMembers() []*MemberStatus {
-	if x != nil {
-		return x.Members
-	}
-	return nil
-}
-
-func (x *CollectionStatus) GetWaitingFor() []string {
-	if x != nil {
-		return x.WaitingFor
-	}
-	return nil
-}
-
-type MemberStatus struct {
-	state  protoimpl.MessageState `protogen:"open.v1"`
-	Domain string                 `protobuf:"bytes,1,opt,name=domain,proto3" json:"domain,omitempty"`
-	// connected, full, refusing, mismatch, unreachable or not-a-peer.
-	State string `protobuf:"bytes,2,opt,name=state,proto3" json:"state,omitempty"`
-	// How many changes of this replica the member has yet to acknowledge.
-	Lag uint64 `protobuf:"varint,3,opt,name=lag,proto3" json:"lag,omitempty"`
-	// What stands in the way, such as POLICY_MISMATCH and the setting that differs.
-	Problem string `protobuf:"bytes,4,opt,name=problem,proto3" json:"problem,omitempty"`
-	// How far this replica has applied the member's feed, in the member's change
-	// numbers. A recovery waits until `received` has reached `offered`.
-	Received      uint64 `protobuf:"varint,5,opt,name=received,proto3" json:"received,omitempty"`
-	Offered       uint64 `protobuf:"varint,6,opt,name=offered,proto3" json:"offered,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *MemberStatus) Reset() {
-	*x = MemberStatus{}
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[4]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *MemberStatus) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*MemberStatus) ProtoMessage() {}
-
-func (x *MemberStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[4]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use MemberStatus.ProtoReflect.Descriptor instead.
-func (*MemberStatus) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{4}
-}
-
-func (x *MemberStatus) GetDomain() string {
-	if x != nil {
-		return x.Domain
-	}
-	return ""
-}
-
-func (x *MemberStatus) GetState() string {
-	if x != nil {
-		return x.State
-	}
-	return ""
-}
-
-func (x *MemberStatus) GetLag() uint64 {
-	if x != nil {
-		return x.Lag
-	}
-	return 0
-}
-
-func (x *MemberStatus) GetProblem() string {
-	if x != nil {
-		return x.Problem
-	}
-	return ""
-}
-
-func (x *MemberStatus) GetReceived() uint64 {
-	if x != nil {
-		return x.Received
-	}
-	return 0
-}
-
-func (x *MemberStatus) GetOffered() uint64 {
-	if x != nil {
-		return x.Offered
-	}
-	return 0
-}
-
-type Incident struct {
-	state protoimpl.MessageState `protogen:"open.v1"`
-	// rollback, corruption, capacity, replication, migration, unauthorized,
-	// credential or resurrection.
-	Kind string `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
-	// Such as peers/b.example or collections/profiles.
-	Subject       string                 `protobuf:"bytes,2,opt,name=subject,proto3" json:"subject,omitempty"`
-	Detail        string                 `protobuf:"bytes,3,opt,name=detail,proto3" json:"detail,omitempty"`
-	FirstSeen     *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=first_seen,json=firstSeen,proto3" json:"first_seen,omitempty"`
-	LastSeen      *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=last_seen,json=lastSeen,proto3" json:"last_seen,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *Incident) Reset() {
-	*x = Incident{}
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[5]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *Incident) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*Incident) ProtoMessage() {}
-
-func (x *Incident) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[5]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use Incident.ProtoReflect.Descriptor instead.
-func (*Incident) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{5}
-}
-
-func (x *Incident) GetKind() string {
-	if x != nil {
-		return x.Kind
-	}
-	return ""
-}
-
-func (x *Incident) GetSubject() string {
-	if x != nil {
-		return x.Subject
-	}
-	return ""
-}
-
-func (x *Incident) GetDetail() string {
-	if x != nil {
-		return x.Detail
-	}
-	return ""
-}
-
-func (x *Incident) GetFirstSeen() *timestamppb.Timestamp {
-	if x != nil {
-		return x.FirstSeen
-	}
-	return nil
-}
-
-func (x *Incident) GetLastSeen() *timestamppb.Timestamp {
-	if x != nil {
-		return x.LastSeen
-	}
-	return nil
-}
-
-type ReloadRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *ReloadRequest) Reset() {
-	*x = ReloadRequest{}
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[6]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *ReloadRequest) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*ReloadRequest) ProtoMessage() {}
-
-func (x *ReloadRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[6]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use ReloadRequest.ProtoReflect.Descriptor instead.
-func (*ReloadRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{6}
-}
-
-type ReloadResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *ReloadResponse) Reset() {
-	*x = ReloadResponse{}
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[7]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *ReloadResponse) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*ReloadResponse) ProtoMessage() {}
-
-func (x *ReloadResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[7]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use ReloadResponse.ProtoReflect.Descriptor instead.
-func (*ReloadResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{7}
-}
-
-type VerifyCollectionRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Collection    string                 `protobuf:"bytes,1,opt,name=collection,proto3" json:"collection,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *VerifyCollectionRequest) Reset() {
-	*x = VerifyCollectionRequest{}
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[8]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *VerifyCollectionRequest) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*VerifyCollectionRequest) ProtoMessage() {}
-
-func (x *VerifyCollectionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[8]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use VerifyCollectionRequest.ProtoReflect.Descriptor instead.
-func (*VerifyCollectionRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{8}
-}
-
-func (x *VerifyCollectionRequest) GetCollection() string {
-	if x != nil {
-		return x.Collection
-	}
-	return ""
-}
-
-// Each list holds domains.
-type VerifyCollectionResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Equal         []string               `protobuf:"bytes,1,rep,name=equal,proto3" json:"equal,omitempty"`
-	Different     []string               `protobuf:"bytes,2,rep,name=different,proto3" json:"different,omitempty"`
-	Unreachable   []string               `protobuf:"bytes,3,rep,name=unreachable,proto3" json:"unreachable,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *VerifyCollectionResponse) Reset() {
-	*x = VerifyCollectionResponse{}
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[9]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *VerifyCollectionResponse) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*VerifyCollectionResponse) ProtoMessage() {}
-
-func (x *VerifyCollectionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[9]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use VerifyCollectionResponse.ProtoReflect.Descriptor instead.
-func (*VerifyCollectionResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{9}
-}
-
-func (x *VerifyCollectionResponse) GetEqual() []string {
-	if x != nil {
-		return x.Equal
-	}
-	return nil
-}
-
-func (x *VerifyCollectionResponse) GetDifferent() []string {
-	if x != nil {
-		return x.Different
-	}
-	return nil
-}
-
-func (x *VerifyCollectionResponse) GetUnreachable() []string {
-	if x != nil {
-		return x.Unreachable
-	}
-	return nil
-}
-
-type RecoverCollectionRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Collection    string                 `protobuf:"bytes,1,opt,name=collection,proto3" json:"collection,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *RecoverCollectionRequest) Reset() {
-	*x = RecoverCollectionRequest{}
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[10]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *RecoverCollectionRequest) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*RecoverCollectionRequest) ProtoMessage() {}
-
-func (x *RecoverCollectionRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[10]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use RecoverCollectionRequest.ProtoReflect.Descriptor instead.
-func (*RecoverCollectionRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{10}
-}
-
-func (x *RecoverCollectionRequest) GetCollection() string {
-	if x != nil {
-		return x.Collection
-	}
-	return ""
-}
-
-type RecoverCollectionResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
-}
-
-func (x *RecoverCollectionResponse) Reset() {
-	*x = RecoverCollectionResponse{}
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[11]
-	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-	ms.StoreMessageInfo(mi)
-}
-
-func (x *RecoverCollectionResponse) String() string {
-	return protoimpl.X.MessageStringOf(x)
-}
-
-func (*RecoverCollectionResponse) ProtoMessage() {}
-
-func (x *RecoverCollectionResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[11]
-	if x != nil {
-		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
-		if ms.LoadMessageInfo() == nil {
-			ms.StoreMessageInfo(mi)
-		}
-		return ms
-	}
-	return mi.MessageOf(x)
-}
-
-// Deprecated: Use RecoverCollectionResponse.ProtoReflect.Descriptor instead.
-func (*RecoverCollectionResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{11}
-}
-
 type BackupRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -899,7 +29,7 @@ type BackupRequest struct {
 
 func (x *BackupRequest) Reset() {
 	*x = BackupRequest{}
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[12]
+	mi := &file_fedrelay_v1_admin_proto_msgTypes[0]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -911,7 +41,7 @@ func (x *BackupRequest) String() string {
 func (*BackupRequest) ProtoMessage() {}
 
 func (x *BackupRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[12]
+	mi := &file_fedrelay_v1_admin_proto_msgTypes[0]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -924,7 +54,7 @@ func (x *BackupRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BackupRequest.ProtoReflect.Descriptor instead.
 func (*BackupRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{12}
+	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{0}
 }
 
 type BackupResponse struct {
@@ -937,7 +67,7 @@ type BackupResponse struct {
 
 func (x *BackupResponse) Reset() {
 	*x = BackupResponse{}
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[13]
+	mi := &file_fedrelay_v1_admin_proto_msgTypes[1]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -949,7 +79,7 @@ func (x *BackupResponse) String() string {
 func (*BackupResponse) ProtoMessage() {}
 
 func (x *BackupResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_admin_proto_msgTypes[13]
+	mi := &file_fedrelay_v1_admin_proto_msgTypes[1]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -962,7 +92,7 @@ func (x *BackupResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BackupResponse.ProtoReflect.Descriptor instead.
 func (*BackupResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{13}
+	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{1}
 }
 
 func (x *BackupResponse) GetData() []byte {
@@ -976,96 +106,40 @@ var File_fedrelay_v1_admin_proto protoreflect.FileDescriptor
 
 const file_fedrelay_v1_admin_proto_rawDesc = "" +
 	"\n" +
-	"\x17fedrelay/v1/admin.proto\x12\vfedrelay.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x0f\n" +
-	"\rStatusRequest\"\xdf\x01\n" +
-	"\x0eStatusResponse\x12\x16\n" +
-	"\x06domain\x18\x01 \x01(\tR\x06domain\x12\x10\n" +
-	"\x03key\x18\x02 \x01(\tR\x03key\x12-\n" +
-	"\x05peers\x18\x03 \x03(\v2\x17.fedrelay.v1.PeerStatusR\x05peers\x12?\n" +
-	"\vcollections\x18\x04 \x03(\v2\x1d.fedrelay.v1.CollectionStatusR\vcollections\x123\n" +
-	"\tincidents\x18\x05 \x03(\v2\x15.fedrelay.v1.IncidentR\tincidents\"\xd7\x05\n" +
-	"\n" +
-	"PeerStatus\x12\x16\n" +
-	"\x06domain\x18\x01 \x01(\tR\x06domain\x12\x14\n" +
-	"\x05state\x18\x02 \x01(\tR\x05state\x12\x18\n" +
-	"\abreaker\x18\x03 \x01(\tR\abreaker\x12\x1a\n" +
-	"\bfailures\x18\x04 \x01(\rR\bfailures\x12=\n" +
-	"\fnext_attempt\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\vnextAttempt\x12\x1d\n" +
-	"\n" +
-	"last_error\x18\x06 \x01(\tR\tlastError\x12\x16\n" +
-	"\x06queued\x18\a \x01(\x04R\x06queued\x12!\n" +
-	"\fqueued_bytes\x18\b \x01(\x04R\vqueuedBytes\x12D\n" +
-	"\x10oldest_queued_at\x18\t \x01(\v2\x1a.google.protobuf.TimestampR\x0eoldestQueuedAt\x12\x14\n" +
-	"\x05inbox\x18\n" +
-	" \x01(\x04R\x05inbox\x12\x1f\n" +
-	"\vinbox_bytes\x18\v \x01(\x04R\n" +
-	"inboxBytes\x12!\n" +
-	"\fdead_letters\x18\f \x01(\x04R\vdeadLetters\x12*\n" +
-	"\x11dead_letter_bytes\x18\r \x01(\x04R\x0fdeadLetterBytes\x120\n" +
-	"\x14dead_letters_dropped\x18\x0e \x01(\x04R\x12deadLettersDropped\x12\x1d\n" +
-	"\n" +
-	"busy_lanes\x18\x0f \x01(\rR\tbusyLanes\x12\x1a\n" +
-	"\battempts\x18\x10 \x01(\x04R\battempts\x12\x1a\n" +
-	"\baccepted\x18\x11 \x01(\x04R\baccepted\x12\x1c\n" +
-	"\tdelivered\x18\x12 \x01(\x04R\tdelivered\x12\x1a\n" +
-	"\breceived\x18\x13 \x01(\x04R\breceived\x12\x1e\n" +
-	"\n" +
-	"duplicates\x18\x14 \x01(\x04R\n" +
-	"duplicates\x12\x1d\n" +
-	"\n" +
-	"disk_bytes\x18\x15 \x01(\x04R\tdiskBytes\"\x99\x02\n" +
-	"\x10CollectionStatus\x12\x12\n" +
-	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
-	"\x05state\x18\x02 \x01(\tR\x05state\x12\x16\n" +
-	"\x06policy\x18\x03 \x01(\tR\x06policy\x12\x18\n" +
-	"\arecords\x18\x04 \x01(\x04R\arecords\x12\x1e\n" +
-	"\n" +
-	"tombstones\x18\x05 \x01(\x04R\n" +
-	"tombstones\x12\x14\n" +
-	"\x05bytes\x18\x06 \x01(\x04R\x05bytes\x12\x1d\n" +
-	"\n" +
-	"disk_bytes\x18\a \x01(\x04R\tdiskBytes\x123\n" +
-	"\amembers\x18\b \x03(\v2\x19.fedrelay.v1.MemberStatusR\amembers\x12\x1f\n" +
-	"\vwaiting_for\x18\t \x03(\tR\n" +
-	"waitingFor\"\x9e\x01\n" +
-	"\fMemberStatus\x12\x16\n" +
-	"\x06domain\x18\x01 \x01(\tR\x06domain\x12\x14\n" +
-	"\x05state\x18\x02 \x01(\tR\x05state\x12\x10\n" +
-	"\x03lag\x18\x03 \x01(\x04R\x03lag\x12\x18\n" +
-	"\aproblem\x18\x04 \x01(\tR\aproblem\x12\x1a\n" +
-	"\breceived\x18\x05 \x01(\x04R\breceived\x12\x18\n" +
-	"\aoffered\x18\x06 \x01(\x04R\aoffered\"\xc4\x01\n" +
-	"\bIncident\x12\x12\n" +
-	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x18\n" +
-	"\asubject\x18\x02 \x01(\tR\asubject\x12\x16\n" +
-	"\x06detail\x18\x03 \x01(\tR\x06detail\x129\n" +
-	"\n" +
-	"first_seen\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\tfirstSeen\x127\n" +
-	"\tlast_seen\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\blastSeen\"\x0f\n" +
-	"\rReloadRequest\"\x10\n" +
-	"\x0eReloadResponse\"9\n" +
-	"\x17VerifyCollectionRequest\x12\x1e\n" +
-	"\n" +
-	"collection\x18\x01 \x01(\tR\n" +
-	"collection\"p\n" +
-	"\x18VerifyCollectionResponse\x12\x14\n" +
-	"\x05equal\x18\x01 \x03(\tR\x05equal\x12\x1c\n" +
-	"\tdifferent\x18\x02 \x03(\tR\tdifferent\x12 \n" +
-	"\vunreachable\x18\x03 \x03(\tR\vunreachable\":\n" +
-	"\x18RecoverCollectionRequest\x12\x1e\n" +
-	"\n" +
-	"collection\x18\x01 \x01(\tR\n" +
-	"collection\"\x1b\n" +
-	"\x19RecoverCollectionResponse\"\x0f\n" +
+	"\x17fedrelay/v1/admin.proto\x12\vfedrelay.v1\x1a\x1dfedrelay/v1/collections.proto\x1a\x18fedrelay/v1/config.proto\x1a\x17fedrelay/v1/links.proto\x1a\x18fedrelay/v1/queues.proto\x1a\x18fedrelay/v1/status.proto\x1a\x19fedrelay/v1/tenants.proto\x1a\x17fedrelay/v1/trust.proto\"\x0f\n" +
 	"\rBackupRequest\"$\n" +
 	"\x0eBackupResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data2\x9e\x03\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data2\x82\x11\n" +
 	"\fAdminService\x12A\n" +
-	"\x06Status\x12\x1a.fedrelay.v1.StatusRequest\x1a\x1b.fedrelay.v1.StatusResponse\x12A\n" +
-	"\x06Reload\x12\x1a.fedrelay.v1.ReloadRequest\x1a\x1b.fedrelay.v1.ReloadResponse\x12_\n" +
+	"\x06Status\x12\x1a.fedrelay.v1.StatusRequest\x1a\x1b.fedrelay.v1.StatusResponse\x12_\n" +
 	"\x10VerifyCollection\x12$.fedrelay.v1.VerifyCollectionRequest\x1a%.fedrelay.v1.VerifyCollectionResponse\x12b\n" +
 	"\x11RecoverCollection\x12%.fedrelay.v1.RecoverCollectionRequest\x1a&.fedrelay.v1.RecoverCollectionResponse\x12C\n" +
-	"\x06Backup\x12\x1a.fedrelay.v1.BackupRequest\x1a\x1b.fedrelay.v1.BackupResponse0\x01B*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
+	"\x06Backup\x12\x1a.fedrelay.v1.BackupRequest\x1a\x1b.fedrelay.v1.BackupResponse0\x01\x12D\n" +
+	"\aGetPeer\x12\x1b.fedrelay.v1.GetPeerRequest\x1a\x1c.fedrelay.v1.GetPeerResponse\x12J\n" +
+	"\tCheckPeer\x12\x1d.fedrelay.v1.CheckPeerRequest\x1a\x1e.fedrelay.v1.CheckPeerResponse\x12J\n" +
+	"\tRetryPeer\x12\x1d.fedrelay.v1.RetryPeerRequest\x1a\x1e.fedrelay.v1.RetryPeerResponse\x12J\n" +
+	"\tPausePeer\x12\x1d.fedrelay.v1.PausePeerRequest\x1a\x1e.fedrelay.v1.PausePeerResponse\x12M\n" +
+	"\n" +
+	"ResumePeer\x12\x1e.fedrelay.v1.ResumePeerRequest\x1a\x1f.fedrelay.v1.ResumePeerResponse\x12V\n" +
+	"\rRevokePeerKey\x12!.fedrelay.v1.RevokePeerKeyRequest\x1a\".fedrelay.v1.RevokePeerKeyResponse\x12Y\n" +
+	"\x0eRotateIdentity\x12\".fedrelay.v1.RotateIdentityRequest\x1a#.fedrelay.v1.RotateIdentityResponse\x12A\n" +
+	"\x06Reload\x12\x1a.fedrelay.v1.ReloadRequest\x1a\x1b.fedrelay.v1.ReloadResponse\x12J\n" +
+	"\tGetConfig\x12\x1d.fedrelay.v1.GetConfigRequest\x1a\x1e.fedrelay.v1.GetConfigResponse\x12J\n" +
+	"\tPeekQueue\x12\x1d.fedrelay.v1.PeekQueueRequest\x1a\x1e.fedrelay.v1.PeekQueueResponse\x12M\n" +
+	"\n" +
+	"PurgeQueue\x12\x1e.fedrelay.v1.PurgeQueueRequest\x1a\x1f.fedrelay.v1.PurgeQueueResponse\x12\\\n" +
+	"\x0fListDeadLetters\x12#.fedrelay.v1.ListDeadLettersRequest\x1a$.fedrelay.v1.ListDeadLettersResponse\x12b\n" +
+	"\x11ReplayDeadLetters\x12%.fedrelay.v1.ReplayDeadLettersRequest\x1a&.fedrelay.v1.ReplayDeadLettersResponse\x12_\n" +
+	"\x10PurgeDeadLetters\x12$.fedrelay.v1.PurgeDeadLettersRequest\x1a%.fedrelay.v1.PurgeDeadLettersResponse\x12M\n" +
+	"\n" +
+	"RemovePeer\x12\x1e.fedrelay.v1.RemovePeerRequest\x1a\x1f.fedrelay.v1.RemovePeerResponse\x12V\n" +
+	"\rGetCollection\x12!.fedrelay.v1.GetCollectionRequest\x1a\".fedrelay.v1.GetCollectionResponse\x12_\n" +
+	"\x10RemoveCollection\x12$.fedrelay.v1.RemoveCollectionRequest\x1a%.fedrelay.v1.RemoveCollectionResponse\x12\\\n" +
+	"\x0fResolveIncident\x12#.fedrelay.v1.ResolveIncidentRequest\x1a$.fedrelay.v1.ResolveIncidentResponse\x12J\n" +
+	"\tAddTenant\x12\x1d.fedrelay.v1.AddTenantRequest\x1a\x1e.fedrelay.v1.AddTenantResponse\x12P\n" +
+	"\vListTenants\x12\x1f.fedrelay.v1.ListTenantsRequest\x1a .fedrelay.v1.ListTenantsResponse\x12S\n" +
+	"\fRotateTenant\x12 .fedrelay.v1.RotateTenantRequest\x1a!.fedrelay.v1.RotateTenantResponse\x12S\n" +
+	"\fRevokeTenant\x12 .fedrelay.v1.RevokeTenantRequest\x1a!.fedrelay.v1.RevokeTenantResponseB*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
 
 var (
 	file_fedrelay_v1_admin_proto_rawDescOnce sync.Once
@@ -1079,48 +153,119 @@ func file_fedrelay_v1_admin_proto_rawDescGZIP() []byte {
 	return file_fedrelay_v1_admin_proto_rawDescData
 }
 
-var file_fedrelay_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_fedrelay_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 2)
 var file_fedrelay_v1_admin_proto_goTypes = []any{
-	(*StatusRequest)(nil),             // 0: fedrelay.v1.StatusRequest
-	(*StatusResponse)(nil),            // 1: fedrelay.v1.StatusResponse
-	(*PeerStatus)(nil),                // 2: fedrelay.v1.PeerStatus
-	(*CollectionStatus)(nil),          // 3: fedrelay.v1.CollectionStatus
-	(*MemberStatus)(nil),              // 4: fedrelay.v1.MemberStatus
-	(*Incident)(nil),                  // 5: fedrelay.v1.Incident
-	(*ReloadRequest)(nil),             // 6: fedrelay.v1.ReloadRequest
-	(*ReloadResponse)(nil),            // 7: fedrelay.v1.ReloadResponse
-	(*VerifyCollectionRequest)(nil),   // 8: fedrelay.v1.VerifyCollectionRequest
-	(*VerifyCollectionResponse)(nil),  // 9: fedrelay.v1.VerifyCollectionResponse
-	(*RecoverCollectionRequest)(nil),  // 10: fedrelay.v1.RecoverCollectionRequest
-	(*RecoverCollectionResponse)(nil), // 11: fedrelay.v1.RecoverCollectionResponse
-	(*BackupRequest)(nil),             // 12: fedrelay.v1.BackupRequest
-	(*BackupResponse)(nil),            // 13: fedrelay.v1.BackupResponse
-	(*timestamppb.Timestamp)(nil),     // 14: google.protobuf.Timestamp
+	(*BackupRequest)(nil),             // 0: fedrelay.v1.BackupRequest
+	(*BackupResponse)(nil),            // 1: fedrelay.v1.BackupResponse
+	(*StatusRequest)(nil),             // 2: fedrelay.v1.StatusRequest
+	(*VerifyCollectionRequest)(nil),   // 3: fedrelay.v1.VerifyCollectionRequest
+	(*RecoverCollectionRequest)(nil),  // 4: fedrelay.v1.RecoverCollectionRequest
+	(*GetPeerRequest)(nil),            // 5: fedrelay.v1.GetPeerRequest
+	(*CheckPeerRequest)(nil),          // 6: fedrelay.v1.CheckPeerRequest
+	(*RetryPeerRequest)(nil),          // 7: fedrelay.v1.RetryPeerRequest
+	(*PausePeerRequest)(nil),          // 8: fedrelay.v1.PausePeerRequest
+	(*ResumePeerRequest)(nil),         // 9: fedrelay.v1.ResumePeerRequest
+	(*RevokePeerKeyRequest)(nil),      // 10: fedrelay.v1.RevokePeerKeyRequest
+	(*RotateIdentityRequest)(nil),     // 11: fedrelay.v1.RotateIdentityRequest
+	(*ReloadRequest)(nil),             // 12: fedrelay.v1.ReloadRequest
+	(*GetConfigRequest)(nil),          // 13: fedrelay.v1.GetConfigRequest
+	(*PeekQueueRequest)(nil),          // 14: fedrelay.v1.PeekQueueRequest
+	(*PurgeQueueRequest)(nil),         // 15: fedrelay.v1.PurgeQueueRequest
+	(*ListDeadLettersRequest)(nil),    // 16: fedrelay.v1.ListDeadLettersRequest
+	(*ReplayDeadLettersRequest)(nil),  // 17: fedrelay.v1.ReplayDeadLettersRequest
+	(*PurgeDeadLettersRequest)(nil),   // 18: fedrelay.v1.PurgeDeadLettersRequest
+	(*RemovePeerRequest)(nil),         // 19: fedrelay.v1.RemovePeerRequest
+	(*GetCollectionRequest)(nil),      // 20: fedrelay.v1.GetCollectionRequest
+	(*RemoveCollectionRequest)(nil),   // 21: fedrelay.v1.RemoveCollectionRequest
+	(*ResolveIncidentRequest)(nil),    // 22: fedrelay.v1.ResolveIncidentRequest
+	(*AddTenantRequest)(nil),          // 23: fedrelay.v1.AddTenantRequest
+	(*ListTenantsRequest)(nil),        // 24: fedrelay.v1.ListTenantsRequest
+	(*RotateTenantRequest)(nil),       // 25: fedrelay.v1.RotateTenantRequest
+	(*RevokeTenantRequest)(nil),       // 26: fedrelay.v1.RevokeTenantRequest
+	(*StatusResponse)(nil),            // 27: fedrelay.v1.StatusResponse
+	(*VerifyCollectionResponse)(nil),  // 28: fedrelay.v1.VerifyCollectionResponse
+	(*RecoverCollectionResponse)(nil), // 29: fedrelay.v1.RecoverCollectionResponse
+	(*GetPeerResponse)(nil),           // 30: fedrelay.v1.GetPeerResponse
+	(*CheckPeerResponse)(nil),         // 31: fedrelay.v1.CheckPeerResponse
+	(*RetryPeerResponse)(nil),         // 32: fedrelay.v1.RetryPeerResponse
+	(*PausePeerResponse)(nil),         // 33: fedrelay.v1.PausePeerResponse
+	(*ResumePeerResponse)(nil),        // 34: fedrelay.v1.ResumePeerResponse
+	(*RevokePeerKeyResponse)(nil),     // 35: fedrelay.v1.RevokePeerKeyResponse
+	(*RotateIdentityResponse)(nil),    // 36: fedrelay.v1.RotateIdentityResponse
+	(*ReloadResponse)(nil),            // 37: fedrelay.v1.ReloadResponse
+	(*GetConfigResponse)(nil),         // 38: fedrelay.v1.GetConfigResponse
+	(*PeekQueueResponse)(nil),         // 39: fedrelay.v1.PeekQueueResponse
+	(*PurgeQueueResponse)(nil),        // 40: fedrelay.v1.PurgeQueueResponse
+	(*ListDeadLettersResponse)(nil),   // 41: fedrelay.v1.ListDeadLettersResponse
+	(*ReplayDeadLettersResponse)(nil), // 42: fedrelay.v1.ReplayDeadLettersResponse
+	(*PurgeDeadLettersResponse)(nil),  // 43: fedrelay.v1.PurgeDeadLettersResponse
+	(*RemovePeerResponse)(nil),        // 44: fedrelay.v1.RemovePeerResponse
+	(*GetCollectionResponse)(nil),     // 45: fedrelay.v1.GetCollectionResponse
+	(*RemoveCollectionResponse)(nil),  // 46: fedrelay.v1.RemoveCollectionResponse
+	(*ResolveIncidentResponse)(nil),   // 47: fedrelay.v1.ResolveIncidentResponse
+	(*AddTenantResponse)(nil),         // 48: fedrelay.v1.AddTenantResponse
+	(*ListTenantsResponse)(nil),       // 49: fedrelay.v1.ListTenantsResponse
+	(*RotateTenantResponse)(nil),      // 50: fedrelay.v1.RotateTenantResponse
+	(*RevokeTenantResponse)(nil),      // 51: fedrelay.v1.RevokeTenantResponse
 }
 var file_fedrelay_v1_admin_proto_depIdxs = []int32{
-	2,  // 0: fedrelay.v1.StatusResponse.peers:type_name -> fedrelay.v1.PeerStatus
-	3,  // 1: fedrelay.v1.StatusResponse.collections:type_name -> fedrelay.v1.CollectionStatus
-	5,  // 2: fedrelay.v1.StatusResponse.incidents:type_name -> fedrelay.v1.Incident
-	14, // 3: fedrelay.v1.PeerStatus.next_attempt:type_name -> google.protobuf.Timestamp
-	14, // 4: fedrelay.v1.PeerStatus.oldest_queued_at:type_name -> google.protobuf.Timestamp
-	4,  // 5: fedrelay.v1.CollectionStatus.members:type_name -> fedrelay.v1.MemberStatus
-	14, // 6: fedrelay.v1.Incident.first_seen:type_name -> google.protobuf.Timestamp
-	14, // 7: fedrelay.v1.Incident.last_seen:type_name -> google.protobuf.Timestamp
-	0,  // 8: fedrelay.v1.AdminService.Status:input_type -> fedrelay.v1.StatusRequest
-	6,  // 9: fedrelay.v1.AdminService.Reload:input_type -> fedrelay.v1.ReloadRequest
-	8,  // 10: fedrelay.v1.AdminService.VerifyCollection:input_type -> fedrelay.v1.VerifyCollectionRequest
-	10, // 11: fedrelay.v1.AdminService.RecoverCollection:input_type -> fedrelay.v1.RecoverCollectionRequest
-	12, // 12: fedrelay.v1.AdminService.Backup:input_type -> fedrelay.v1.BackupRequest
-	1,  // 13: fedrelay.v1.AdminService.Status:output_type -> fedrelay.v1.StatusResponse
-	7,  // 14: fedrelay.v1.AdminService.Reload:output_type -> fedrelay.v1.ReloadResponse
-	9,  // 15: fedrelay.v1.AdminService.VerifyCollection:output_type -> fedrelay.v1.VerifyCollectionResponse
-	11, // 16: fedrelay.v1.AdminService.RecoverCollection:output_type -> fedrelay.v1.RecoverCollectionResponse
-	13, // 17: fedrelay.v1.AdminService.Backup:output_type -> fedrelay.v1.BackupResponse
-	13, // [13:18] is the sub-list for method output_type
-	8,  // [8:13] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	2,  // 0: fedrelay.v1.AdminService.Status:input_type -> fedrelay.v1.StatusRequest
+	3,  // 1: fedrelay.v1.AdminService.VerifyCollection:input_type -> fedrelay.v1.VerifyCollectionRequest
+	4,  // 2: fedrelay.v1.AdminService.RecoverCollection:input_type -> fedrelay.v1.RecoverCollectionRequest
+	0,  // 3: fedrelay.v1.AdminService.Backup:input_type -> fedrelay.v1.BackupRequest
+	5,  // 4: fedrelay.v1.AdminService.GetPeer:input_type -> fedrelay.v1.GetPeerRequest
+	6,  // 5: fedrelay.v1.AdminService.CheckPeer:input_type -> fedrelay.v1.CheckPeerRequest
+	7,  // 6: fedrelay.v1.AdminService.RetryPeer:input_type -> fedrelay.v1.RetryPeerRequest
+	8,  // 7: fedrelay.v1.AdminService.PausePeer:input_type -> fedrelay.v1.PausePeerRequest
+	9,  // 8: fedrelay.v1.AdminService.ResumePeer:input_type -> fedrelay.v1.ResumePeerRequest
+	10, // 9: fedrelay.v1.AdminService.RevokePeerKey:input_type -> fedrelay.v1.RevokePeerKeyRequest
+	11, // 10: fedrelay.v1.AdminService.RotateIdentity:input_type -> fedrelay.v1.RotateIdentityRequest
+	12, // 11: fedrelay.v1.AdminService.Reload:input_type -> fedrelay.v1.ReloadRequest
+	13, // 12: fedrelay.v1.AdminService.GetConfig:input_type -> fedrelay.v1.GetConfigRequest
+	14, // 13: fedrelay.v1.AdminService.PeekQueue:input_type -> fedrelay.v1.PeekQueueRequest
+	15, // 14: fedrelay.v1.AdminService.PurgeQueue:input_type -> fedrelay.v1.PurgeQueueRequest
+	16, // 15: fedrelay.v1.AdminService.ListDeadLetters:input_type -> fedrelay.v1.ListDeadLettersRequest
+	17, // 16: fedrelay.v1.AdminService.ReplayDeadLetters:input_type -> fedrelay.v1.ReplayDeadLettersRequest
+	18, // 17: fedrelay.v1.AdminService.PurgeDeadLetters:input_type -> fedrelay.v1.PurgeDeadLettersRequest
+	19, // 18: fedrelay.v1.AdminService.RemovePeer:input_type -> fedrelay.v1.RemovePeerRequest
+	20, // 19: fedrelay.v1.AdminService.GetCollection:input_type -> fedrelay.v1.GetCollectionRequest
+	21, // 20: fedrelay.v1.AdminService.RemoveCollection:input_type -> fedrelay.v1.RemoveCollectionRequest
+	22, // 21: fedrelay.v1.AdminService.ResolveIncident:input_type -> fedrelay.v1.ResolveIncidentRequest
+	23, // 22: fedrelay.v1.AdminService.AddTenant:input_type -> fedrelay.v1.AddTenantRequest
+	24, // 23: fedrelay.v1.AdminService.ListTenants:input_type -> fedrelay.v1.ListTenantsRequest
+	25, // 24: fedrelay.v1.AdminService.RotateTenant:input_type -> fedrelay.v1.RotateTenantRequest
+	26, // 25: fedrelay.v1.AdminService.RevokeTenant:input_type -> fedrelay.v1.RevokeTenantRequest
+	27, // 26: fedrelay.v1.AdminService.Status:output_type -> fedrelay.v1.StatusResponse
+	28, // 27: fedrelay.v1.AdminService.VerifyCollection:output_type -> fedrelay.v1.VerifyCollectionResponse
+	29, // 28: fedrelay.v1.AdminService.RecoverCollection:output_type -> fedrelay.v1.RecoverCollectionResponse
+	1,  // 29: fedrelay.v1.AdminService.Backup:output_type -> fedrelay.v1.BackupResponse
+	30, // 30: fedrelay.v1.AdminService.GetPeer:output_type -> fedrelay.v1.GetPeerResponse
+	31, // 31: fedrelay.v1.AdminService.CheckPeer:output_type -> fedrelay.v1.CheckPeerResponse
+	32, // 32: fedrelay.v1.AdminService.RetryPeer:output_type -> fedrelay.v1.RetryPeerResponse
+	33, // 33: fedrelay.v1.AdminService.PausePeer:output_type -> fedrelay.v1.PausePeerResponse
+	34, // 34: fedrelay.v1.AdminService.ResumePeer:output_type -> fedrelay.v1.ResumePeerResponse
+	35, // 35: fedrelay.v1.AdminService.RevokePeerKey:output_type -> fedrelay.v1.RevokePeerKeyResponse
+	36, // 36: fedrelay.v1.AdminService.RotateIdentity:output_type -> fedrelay.v1.RotateIdentityResponse
+	37, // 37: fedrelay.v1.AdminService.Reload:output_type -> fedrelay.v1.ReloadResponse
+	38, // 38: fedrelay.v1.AdminService.GetConfig:output_type -> fedrelay.v1.GetConfigResponse
+	39, // 39: fedrelay.v1.AdminService.PeekQueue:output_type -> fedrelay.v1.PeekQueueResponse
+	40, // 40: fedrelay.v1.AdminService.PurgeQueue:output_type -> fedrelay.v1.PurgeQueueResponse
+	41, // 41: fedrelay.v1.AdminService.ListDeadLetters:output_type -> fedrelay.v1.ListDeadLettersResponse
+	42, // 42: fedrelay.v1.AdminService.ReplayDeadLetters:output_type -> fedrelay.v1.ReplayDeadLettersResponse
+	43, // 43: fedrelay.v1.AdminService.PurgeDeadLetters:output_type -> fedrelay.v1.PurgeDeadLettersResponse
+	44, // 44: fedrelay.v1.AdminService.RemovePeer:output_type -> fedrelay.v1.RemovePeerResponse
+	45, // 45: fedrelay.v1.AdminService.GetCollection:output_type -> fedrelay.v1.GetCollectionResponse
+	46, // 46: fedrelay.v1.AdminService.RemoveCollection:output_type -> fedrelay.v1.RemoveCollectionResponse
+	47, // 47: fedrelay.v1.AdminService.ResolveIncident:output_type -> fedrelay.v1.ResolveIncidentResponse
+	48, // 48: fedrelay.v1.AdminService.AddTenant:output_type -> fedrelay.v1.AddTenantResponse
+	49, // 49: fedrelay.v1.AdminService.ListTenants:output_type -> fedrelay.v1.ListTenantsResponse
+	50, // 50: fedrelay.v1.AdminService.RotateTenant:output_type -> fedrelay.v1.RotateTenantResponse
+	51, // 51: fedrelay.v1.AdminService.RevokeTenant:output_type -> fedrelay.v1.RevokeTenantResponse
+	26, // [26:52] is the sub-list for method output_type
+	0,  // [0:26] is the sub-list for method input_type
+	0,  // [0:0] is the sub-list for extension type_name
+	0,  // [0:0] is the sub-list for extension extendee
+	0,  // [0:0] is the sub-list for field type_name
 }
 
 func init() { file_fedrelay_v1_admin_proto_init() }
@@ -1128,13 +273,20 @@ func file_fedrelay_v1_admin_proto_init() {
 	if File_fedrelay_v1_admin_proto != nil {
 		return
 	}
+	file_fedrelay_v1_collections_proto_init()
+	file_fedrelay_v1_config_proto_init()
+	file_fedrelay_v1_links_proto_init()
+	file_fedrelay_v1_queues_proto_init()
+	file_fedrelay_v1_status_proto_init()
+	file_fedrelay_v1_tenants_proto_init()
+	file_fedrelay_v1_trust_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fedrelay_v1_admin_proto_rawDesc), len(file_fedrelay_v1_admin_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   14,
+			NumMessages:   2,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

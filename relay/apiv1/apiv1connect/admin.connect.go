@@ -26,8 +26,6 @@ const (
 const (
 	// AdminServiceStatusProcedure is the procedure name of the AdminService's Status RPC.
 	AdminServiceStatusProcedure = "/fedrelay.v1.AdminService/Status"
-	// AdminServiceReloadProcedure is the procedure name of the AdminService's Reload RPC.
-	AdminServiceReloadProcedure = "/fedrelay.v1.AdminService/Reload"
 	// AdminServiceVerifyCollectionProcedure is the procedure name of the AdminService's
 	// VerifyCollection RPC.
 	AdminServiceVerifyCollectionProcedure = "/fedrelay.v1.AdminService/VerifyCollection"
@@ -36,6 +34,56 @@ const (
 	AdminServiceRecoverCollectionProcedure = "/fedrelay.v1.AdminService/RecoverCollection"
 	// AdminServiceBackupProcedure is the procedure name of the AdminService's Backup RPC.
 	AdminServiceBackupProcedure = "/fedrelay.v1.AdminService/Backup"
+	// AdminServiceGetPeerProcedure is the procedure name of the AdminService's GetPeer RPC.
+	AdminServiceGetPeerProcedure = "/fedrelay.v1.AdminService/GetPeer"
+	// AdminServiceCheckPeerProcedure is the procedure name of the AdminService's CheckPeer RPC.
+	AdminServiceCheckPeerProcedure = "/fedrelay.v1.AdminService/CheckPeer"
+	// AdminServiceRetryPeerProcedure is the procedure name of the AdminService's RetryPeer RPC.
+	AdminServiceRetryPeerProcedure = "/fedrelay.v1.AdminService/RetryPeer"
+	// AdminServicePausePeerProcedure is the procedure name of the AdminService's PausePeer RPC.
+	AdminServicePausePeerProcedure = "/fedrelay.v1.AdminService/PausePeer"
+	// AdminServiceResumePeerProcedure is the procedure name of the AdminService's ResumePeer RPC.
+	AdminServiceResumePeerProcedure = "/fedrelay.v1.AdminService/ResumePeer"
+	// AdminServiceRevokePeerKeyProcedure is the procedure name of the AdminService's RevokePeerKey RPC.
+	AdminServiceRevokePeerKeyProcedure = "/fedrelay.v1.AdminService/RevokePeerKey"
+	// AdminServiceRotateIdentityProcedure is the procedure name of the AdminService's RotateIdentity
+	// RPC.
+	AdminServiceRotateIdentityProcedure = "/fedrelay.v1.AdminService/RotateIdentity"
+	// AdminServiceReloadProcedure is the procedure name of the AdminService's Reload RPC.
+	AdminServiceReloadProcedure = "/fedrelay.v1.AdminService/Reload"
+	// AdminServiceGetConfigProcedure is the procedure name of the AdminService's GetConfig RPC.
+	AdminServiceGetConfigProcedure = "/fedrelay.v1.AdminService/GetConfig"
+	// AdminServicePeekQueueProcedure is the procedure name of the AdminService's PeekQueue RPC.
+	AdminServicePeekQueueProcedure = "/fedrelay.v1.AdminService/PeekQueue"
+	// AdminServicePurgeQueueProcedure is the procedure name of the AdminService's PurgeQueue RPC.
+	AdminServicePurgeQueueProcedure = "/fedrelay.v1.AdminService/PurgeQueue"
+	// AdminServiceListDeadLettersProcedure is the procedure name of the AdminService's ListDeadLetters
+	// RPC.
+	AdminServiceListDeadLettersProcedure = "/fedrelay.v1.AdminService/ListDeadLetters"
+	// AdminServiceReplayDeadLettersProcedure is the procedure name of the AdminService's
+	// ReplayDeadLetters RPC.
+	AdminServiceReplayDeadLettersProcedure = "/fedrelay.v1.AdminService/ReplayDeadLetters"
+	// AdminServicePurgeDeadLettersProcedure is the procedure name of the AdminService's
+	// PurgeDeadLetters RPC.
+	AdminServicePurgeDeadLettersProcedure = "/fedrelay.v1.AdminService/PurgeDeadLetters"
+	// AdminServiceRemovePeerProcedure is the procedure name of the AdminService's RemovePeer RPC.
+	AdminServiceRemovePeerProcedure = "/fedrelay.v1.AdminService/RemovePeer"
+	// AdminServiceGetCollectionProcedure is the procedure name of the AdminService's GetCollection RPC.
+	AdminServiceGetCollectionProcedure = "/fedrelay.v1.AdminService/GetCollection"
+	// AdminServiceRemoveCollectionProcedure is the procedure name of the AdminService's
+	// RemoveCollection RPC.
+	AdminServiceRemoveCollectionProcedure = "/fedrelay.v1.AdminService/RemoveCollection"
+	// AdminServiceResolveIncidentProcedure is the procedure name of the AdminService's ResolveIncident
+	// RPC.
+	AdminServiceResolveIncidentProcedure = "/fedrelay.v1.AdminService/ResolveIncident"
+	// AdminServiceAddTenantProcedure is the procedure name of the AdminService's AddTenant RPC.
+	AdminServiceAddTenantProcedure = "/fedrelay.v1.AdminService/AddTenant"
+	// AdminServiceListTenantsProcedure is the procedure name of the AdminService's ListTenants RPC.
+	AdminServiceListTenantsProcedure = "/fedrelay.v1.AdminService/ListTenants"
+	// AdminServiceRotateTenantProcedure is the procedure name of the AdminService's RotateTenant RPC.
+	AdminServiceRotateTenantProcedure = "/fedrelay.v1.AdminService/RotateTenant"
+	// AdminServiceRevokeTenantProcedure is the procedure name of the AdminService's RevokeTenant RPC.
+	AdminServiceRevokeTenantProcedure = "/fedrelay.v1.AdminService/RevokeTenant"
 )
 
 var (
@@ -44,13 +92,6 @@ var (
 			StreamType: connect.StreamTypeUnary,
 			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("Status"),
 			Procedure:  AdminServiceStatusProcedure,
-		}
-	})
-	adminServiceReloadSpec = sync.OnceValue(func() connect.Spec {
-		return connect.Spec{
-			StreamType: connect.StreamTypeUnary,
-			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("Reload"),
-			Procedure:  AdminServiceReloadProcedure,
 		}
 	})
 	adminServiceVerifyCollectionSpec = sync.OnceValue(func() connect.Spec {
@@ -74,15 +115,166 @@ var (
 			Procedure:  AdminServiceBackupProcedure,
 		}
 	})
+	adminServiceGetPeerSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("GetPeer"),
+			Procedure:  AdminServiceGetPeerProcedure,
+		}
+	})
+	adminServiceCheckPeerSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("CheckPeer"),
+			Procedure:  AdminServiceCheckPeerProcedure,
+		}
+	})
+	adminServiceRetryPeerSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("RetryPeer"),
+			Procedure:  AdminServiceRetryPeerProcedure,
+		}
+	})
+	adminServicePausePeerSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("PausePeer"),
+			Procedure:  AdminServicePausePeerProcedure,
+		}
+	})
+	adminServiceResumePeerSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("ResumePeer"),
+			Procedure:  AdminServiceResumePeerProcedure,
+		}
+	})
+	adminServiceRevokePeerKeySpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("RevokePeerKey"),
+			Procedure:  AdminServiceRevokePeerKeyProcedure,
+		}
+	})
+	adminServiceRotateIdentitySpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("RotateIdentity"),
+			Procedure:  AdminServiceRotateIdentityProcedure,
+		}
+	})
+	adminServiceReloadSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("Reload"),
+			Procedure:  AdminServiceReloadProcedure,
+		}
+	})
+	adminServiceGetConfigSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("GetConfig"),
+			Procedure:  AdminServiceGetConfigProcedure,
+		}
+	})
+	adminServicePeekQueueSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("PeekQueue"),
+			Procedure:  AdminServicePeekQueueProcedure,
+		}
+	})
+	adminServicePurgeQueueSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("PurgeQueue"),
+			Procedure:  AdminServicePurgeQueueProcedure,
+		}
+	})
+	adminServiceListDeadLettersSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("ListDeadLetters"),
+			Procedure:  AdminServiceListDeadLettersProcedure,
+		}
+	})
+	adminServiceReplayDeadLettersSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("ReplayDeadLetters"),
+			Procedure:  AdminServiceReplayDeadLettersProcedure,
+		}
+	})
+	adminServicePurgeDeadLettersSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("PurgeDeadLetters"),
+			Procedure:  AdminServicePurgeDeadLettersProcedure,
+		}
+	})
+	adminServiceRemovePeerSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("RemovePeer"),
+			Procedure:  AdminServiceRemovePeerProcedure,
+		}
+	})
+	adminServiceGetCollectionSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("GetCollection"),
+			Procedure:  AdminServiceGetCollectionProcedure,
+		}
+	})
+	adminServiceRemoveCollectionSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("RemoveCollection"),
+			Procedure:  AdminServiceRemoveCollectionProcedure,
+		}
+	})
+	adminServiceResolveIncidentSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("ResolveIncident"),
+			Procedure:  AdminServiceResolveIncidentProcedure,
+		}
+	})
+	adminServiceAddTenantSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("AddTenant"),
+			Procedure:  AdminServiceAddTenantProcedure,
+		}
+	})
+	adminServiceListTenantsSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("ListTenants"),
+			Procedure:  AdminServiceListTenantsProcedure,
+		}
+	})
+	adminServiceRotateTenantSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("RotateTenant"),
+			Procedure:  AdminServiceRotateTenantProcedure,
+		}
+	})
+	adminServiceRevokeTenantSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("RevokeTenant"),
+			Procedure:  AdminServiceRevokeTenantProcedure,
+		}
+	})
 )
 
 // AdminServiceClient is a client for the fedrelay.v1.AdminService service.
 type AdminServiceClient interface {
 	// Status describes every peer and collection, and the open incidents.
 	Status(context.Context, *apiv1.StatusRequest) (*apiv1.StatusResponse, error)
-	// Reload reads peers/ and collections/ again. If a file is broken it fails
-	// with INVALID, and the old configuration stays in force.
-	Reload(context.Context, *apiv1.ReloadRequest) (*apiv1.ReloadResponse, error)
 	// VerifyCollection compares digests with each member now.
 	VerifyCollection(context.Context, *apiv1.VerifyCollectionRequest) (*apiv1.VerifyCollectionResponse, error)
 	// RecoverCollection ends a recovery without the members that it waits for.
@@ -91,6 +283,51 @@ type AdminServiceClient interface {
 	// Backup streams a backup, which is whole only if the call ends without an
 	// error. It is encrypted under the master key, which is not in it.
 	Backup(context.Context, *apiv1.BackupRequest) (AdminServiceBackupClientStream, error)
+	// GetPeer describes one peer in full.
+	GetPeer(context.Context, *apiv1.GetPeerRequest) (*apiv1.GetPeerResponse, error)
+	// CheckPeer tries name, UDP, handshake, key and hello in turn.
+	CheckPeer(context.Context, *apiv1.CheckPeerRequest) (*apiv1.CheckPeerResponse, error)
+	// RetryPeer dials now, whatever the backoff.
+	RetryPeer(context.Context, *apiv1.RetryPeerRequest) (*apiv1.RetryPeerResponse, error)
+	// PausePeer stops the traffic with a peer until ResumePeer, restarts included.
+	PausePeer(context.Context, *apiv1.PausePeerRequest) (*apiv1.PausePeerResponse, error)
+	// ResumePeer ends a pause.
+	ResumePeer(context.Context, *apiv1.ResumePeerRequest) (*apiv1.ResumePeerResponse, error)
+	// RevokePeerKey refuses one of a peer's keys for good, whatever its file says.
+	RevokePeerKey(context.Context, *apiv1.RevokePeerKeyRequest) (*apiv1.RevokePeerKeyResponse, error)
+	// RotateIdentity takes a step in replacing this relay's identity key.
+	RotateIdentity(context.Context, *apiv1.RotateIdentityRequest) (*apiv1.RotateIdentityResponse, error)
+	// Reload reads the configuration again. If a file is broken it fails with
+	// INVALID, and the old configuration stays in force.
+	Reload(context.Context, *apiv1.ReloadRequest) (*apiv1.ReloadResponse, error)
+	// GetConfig lists each value in force, and the file that it came from.
+	GetConfig(context.Context, *apiv1.GetConfigRequest) (*apiv1.GetConfigResponse, error)
+	// PeekQueue lists queued messages, and leaves them queued.
+	PeekQueue(context.Context, *apiv1.PeekQueueRequest) (*apiv1.PeekQueueResponse, error)
+	// PurgeQueue destroys queued messages.
+	PurgeQueue(context.Context, *apiv1.PurgeQueueRequest) (*apiv1.PurgeQueueResponse, error)
+	// ListDeadLetters lists dead letters.
+	ListDeadLetters(context.Context, *apiv1.ListDeadLettersRequest) (*apiv1.ListDeadLettersResponse, error)
+	// ReplayDeadLetters puts dead letters back where they died.
+	ReplayDeadLetters(context.Context, *apiv1.ReplayDeadLettersRequest) (*apiv1.ReplayDeadLettersResponse, error)
+	// PurgeDeadLetters destroys dead letters.
+	PurgeDeadLetters(context.Context, *apiv1.PurgeDeadLettersRequest) (*apiv1.PurgeDeadLettersResponse, error)
+	// RemovePeer destroys all that is stored for a peer.
+	RemovePeer(context.Context, *apiv1.RemovePeerRequest) (*apiv1.RemovePeerResponse, error)
+	// GetCollection describes one collection in full.
+	GetCollection(context.Context, *apiv1.GetCollectionRequest) (*apiv1.GetCollectionResponse, error)
+	// RemoveCollection destroys this domain's replica, and keeps its ledger.
+	RemoveCollection(context.Context, *apiv1.RemoveCollectionRequest) (*apiv1.RemoveCollectionResponse, error)
+	// ResolveIncident closes incidents that have been dealt with.
+	ResolveIncident(context.Context, *apiv1.ResolveIncidentRequest) (*apiv1.ResolveIncidentResponse, error)
+	// AddTenant makes a tenant, and returns its token.
+	AddTenant(context.Context, *apiv1.AddTenantRequest) (*apiv1.AddTenantResponse, error)
+	// ListTenants lists the tenants and their grants.
+	ListTenants(context.Context, *apiv1.ListTenantsRequest) (*apiv1.ListTenantsResponse, error)
+	// RotateTenant replaces a tenant's token.
+	RotateTenant(context.Context, *apiv1.RotateTenantRequest) (*apiv1.RotateTenantResponse, error)
+	// RevokeTenant ends a tenant's access for good.
+	RevokeTenant(context.Context, *apiv1.RevokeTenantRequest) (*apiv1.RevokeTenantResponse, error)
 }
 
 // NewAdminServiceClient constructs a client for the fedrelay.v1.AdminService service. Multiple
@@ -123,9 +360,6 @@ func (s AdminServiceBackupClientStream) Close() error {
 type AdminServiceHandler interface {
 	// Status describes every peer and collection, and the open incidents.
 	Status(context.Context, *apiv1.StatusRequest) (*apiv1.StatusResponse, error)
-	// Reload reads peers/ and collections/ again. If a file is broken it fails
-	// with INVALID, and the old configuration stays in force.
-	Reload(context.Context, *apiv1.ReloadRequest) (*apiv1.ReloadResponse, error)
 	// VerifyCollection compares digests with each member now.
 	VerifyCollection(context.Context, *apiv1.VerifyCollectionRequest) (*apiv1.VerifyCollectionResponse, error)
 	// RecoverCollection ends a recovery without the members that it waits for.
@@ -134,6 +368,51 @@ type AdminServiceHandler interface {
 	// Backup streams a backup, which is whole only if the call ends without an
 	// error. It is encrypted under the master key, which is not in it.
 	Backup(context.Context, *apiv1.BackupRequest, AdminServiceBackupServerStream) error
+	// GetPeer describes one peer in full.
+	GetPeer(context.Context, *apiv1.GetPeerRequest) (*apiv1.GetPeerResponse, error)
+	// CheckPeer tries name, UDP, handshake, key and hello in turn.
+	CheckPeer(context.Context, *apiv1.CheckPeerRequest) (*apiv1.CheckPeerResponse, error)
+	// RetryPeer dials now, whatever the backoff.
+	RetryPeer(context.Context, *apiv1.RetryPeerRequest) (*apiv1.RetryPeerResponse, error)
+	// PausePeer stops the traffic with a peer until ResumePeer, restarts included.
+	PausePeer(context.Context, *apiv1.PausePeerRequest) (*apiv1.PausePeerResponse, error)
+	// ResumePeer ends a pause.
+	ResumePeer(context.Context, *apiv1.ResumePeerRequest) (*apiv1.ResumePeerResponse, error)
+	// RevokePeerKey refuses one of a peer's keys for good, whatever its file says.
+	RevokePeerKey(context.Context, *apiv1.RevokePeerKeyRequest) (*apiv1.RevokePeerKeyResponse, error)
+	// RotateIdentity takes a step in replacing this relay's identity key.
+	RotateIdentity(context.Context, *apiv1.RotateIdentityRequest) (*apiv1.RotateIdentityResponse, error)
+	// Reload reads the configuration again. If a file is broken it fails with
+	// INVALID, and the old configuration stays in force.
+	Reload(context.Context, *apiv1.ReloadRequest) (*apiv1.ReloadResponse, error)
+	// GetConfig lists each value in force, and the file that it came from.
+	GetConfig(context.Context, *apiv1.GetConfigRequest) (*apiv1.GetConfigResponse, error)
+	// PeekQueue lists queued messages, and leaves them queued.
+	PeekQueue(context.Context, *apiv1.PeekQueueRequest) (*apiv1.PeekQueueResponse, error)
+	// PurgeQueue destroys queued messages.
+	PurgeQueue(context.Context, *apiv1.PurgeQueueRequest) (*apiv1.PurgeQueueResponse, error)
+	// ListDeadLetters lists dead letters.
+	ListDeadLetters(context.Context, *apiv1.ListDeadLettersRequest) (*apiv1.ListDeadLettersResponse, error)
+	// ReplayDeadLetters puts dead letters back where they died.
+	ReplayDeadLetters(context.Context, *apiv1.ReplayDeadLettersRequest) (*apiv1.ReplayDeadLettersResponse, error)
+	// PurgeDeadLetters destroys dead letters.
+	PurgeDeadLetters(context.Context, *apiv1.PurgeDeadLettersRequest) (*apiv1.PurgeDeadLettersResponse, error)
+	// RemovePeer destroys all that is stored for a peer.
+	RemovePeer(context.Context, *apiv1.RemovePeerRequest) (*apiv1.RemovePeerResponse, error)
+	// GetCollection describes one collection in full.
+	GetCollection(context.Context, *apiv1.GetCollectionRequest) (*apiv1.GetCollectionResponse, error)
+	// RemoveCollection destroys this domain's replica, and keeps its ledger.
+	RemoveCollection(context.Context, *apiv1.RemoveCollectionRequest) (*apiv1.RemoveCollectionResponse, error)
+	// ResolveIncident closes incidents that have been dealt with.
+	ResolveIncident(context.Context, *apiv1.ResolveIncidentRequest) (*apiv1.ResolveIncidentResponse, error)
+	// AddTenant makes a tenant, and returns its token.
+	AddTenant(context.Context, *apiv1.AddTenantRequest) (*apiv1.AddTenantResponse, error)
+	// ListTenants lists the tenants and their grants.
+	ListTenants(context.Context, *apiv1.ListTenantsRequest) (*apiv1.ListTenantsResponse, error)
+	// RotateTenant replaces a tenant's token.
+	RotateTenant(context.Context, *apiv1.RotateTenantRequest) (*apiv1.RotateTenantResponse, error)
+	// RevokeTenant ends a tenant's access for good.
+	RevokeTenant(context.Context, *apiv1.RevokeTenantRequest) (*apiv1.RevokeTenantResponse, error)
 }
 
 // RegisterAdminServiceHandler registers svc as the fedrelay.v1.AdminService implementation on
@@ -142,10 +421,31 @@ func RegisterAdminServiceHandler(server *connect.Server, svc AdminServiceHandler
 	adapter := adminServiceHandler{svc: svc}
 	server.Register(
 		connect.Method{Spec: adminServiceStatusSpec(), Handler: adapter.status},
-		connect.Method{Spec: adminServiceReloadSpec(), Handler: adapter.reload},
 		connect.Method{Spec: adminServiceVerifyCollectionSpec(), Handler: adapter.verifyCollection},
 		connect.Method{Spec: adminServiceRecoverCollectionSpec(), Handler: adapter.recoverCollection},
 		connect.Method{Spec: adminServiceBackupSpec(), Handler: adapter.backup},
+		connect.Method{Spec: adminServiceGetPeerSpec(), Handler: adapter.getPeer},
+		connect.Method{Spec: adminServiceCheckPeerSpec(), Handler: adapter.checkPeer},
+		connect.Method{Spec: adminServiceRetryPeerSpec(), Handler: adapter.retryPeer},
+		connect.Method{Spec: adminServicePausePeerSpec(), Handler: adapter.pausePeer},
+		connect.Method{Spec: adminServiceResumePeerSpec(), Handler: adapter.resumePeer},
+		connect.Method{Spec: adminServiceRevokePeerKeySpec(), Handler: adapter.revokePeerKey},
+		connect.Method{Spec: adminServiceRotateIdentitySpec(), Handler: adapter.rotateIdentity},
+		connect.Method{Spec: adminServiceReloadSpec(), Handler: adapter.reload},
+		connect.Method{Spec: adminServiceGetConfigSpec(), Handler: adapter.getConfig},
+		connect.Method{Spec: adminServicePeekQueueSpec(), Handler: adapter.peekQueue},
+		connect.Method{Spec: adminServicePurgeQueueSpec(), Handler: adapter.purgeQueue},
+		connect.Method{Spec: adminServiceListDeadLettersSpec(), Handler: adapter.listDeadLetters},
+		connect.Method{Spec: adminServiceReplayDeadLettersSpec(), Handler: adapter.replayDeadLetters},
+		connect.Method{Spec: adminServicePurgeDeadLettersSpec(), Handler: adapter.purgeDeadLetters},
+		connect.Method{Spec: adminServiceRemovePeerSpec(), Handler: adapter.removePeer},
+		connect.Method{Spec: adminServiceGetCollectionSpec(), Handler: adapter.getCollection},
+		connect.Method{Spec: adminServiceRemoveCollectionSpec(), Handler: adapter.removeCollection},
+		connect.Method{Spec: adminServiceResolveIncidentSpec(), Handler: adapter.resolveIncident},
+		connect.Method{Spec: adminServiceAddTenantSpec(), Handler: adapter.addTenant},
+		connect.Method{Spec: adminServiceListTenantsSpec(), Handler: adapter.listTenants},
+		connect.Method{Spec: adminServiceRotateTenantSpec(), Handler: adapter.rotateTenant},
+		connect.Method{Spec: adminServiceRevokeTenantSpec(), Handler: adapter.revokeTenant},
 	)
 }
 
@@ -171,10 +471,6 @@ func (UnimplementedAdminServiceHandler) Status(context.Context, *apiv1.StatusReq
 	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.Status is not implemented")
 }
 
-func (UnimplementedAdminServiceHandler) Reload(context.Context, *apiv1.ReloadRequest) (*apiv1.ReloadResponse, error) {
-	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.Reload is not implemented")
-}
-
 func (UnimplementedAdminServiceHandler) VerifyCollection(context.Context, *apiv1.VerifyCollectionRequest) (*apiv1.VerifyCollectionResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.VerifyCollection is not implemented")
 }
@@ -187,6 +483,94 @@ func (UnimplementedAdminServiceHandler) Backup(context.Context, *apiv1.BackupReq
 	return connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.Backup is not implemented")
 }
 
+func (UnimplementedAdminServiceHandler) GetPeer(context.Context, *apiv1.GetPeerRequest) (*apiv1.GetPeerResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.GetPeer is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) CheckPeer(context.Context, *apiv1.CheckPeerRequest) (*apiv1.CheckPeerResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.CheckPeer is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) RetryPeer(context.Context, *apiv1.RetryPeerRequest) (*apiv1.RetryPeerResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.RetryPeer is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) PausePeer(context.Context, *apiv1.PausePeerRequest) (*apiv1.PausePeerResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.PausePeer is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) ResumePeer(context.Context, *apiv1.ResumePeerRequest) (*apiv1.ResumePeerResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.ResumePeer is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) RevokePeerKey(context.Context, *apiv1.RevokePeerKeyRequest) (*apiv1.RevokePeerKeyResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.RevokePeerKey is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) RotateIdentity(context.Context, *apiv1.RotateIdentityRequest) (*apiv1.RotateIdentityResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.RotateIdentity is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) Reload(context.Context, *apiv1.ReloadRequest) (*apiv1.ReloadResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.Reload is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) GetConfig(context.Context, *apiv1.GetConfigRequest) (*apiv1.GetConfigResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.GetConfig is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) PeekQueue(context.Context, *apiv1.PeekQueueRequest) (*apiv1.PeekQueueResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.PeekQueue is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) PurgeQueue(context.Context, *apiv1.PurgeQueueRequest) (*apiv1.PurgeQueueResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.PurgeQueue is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) ListDeadLetters(context.Context, *apiv1.ListDeadLettersRequest) (*apiv1.ListDeadLettersResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.ListDeadLetters is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) ReplayDeadLetters(context.Context, *apiv1.ReplayDeadLettersRequest) (*apiv1.ReplayDeadLettersResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.ReplayDeadLetters is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) PurgeDeadLetters(context.Context, *apiv1.PurgeDeadLettersRequest) (*apiv1.PurgeDeadLettersResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.PurgeDeadLetters is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) RemovePeer(context.Context, *apiv1.RemovePeerRequest) (*apiv1.RemovePeerResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.RemovePeer is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) GetCollection(context.Context, *apiv1.GetCollectionRequest) (*apiv1.GetCollectionResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.GetCollection is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) RemoveCollection(context.Context, *apiv1.RemoveCollectionRequest) (*apiv1.RemoveCollectionResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.RemoveCollection is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) ResolveIncident(context.Context, *apiv1.ResolveIncidentRequest) (*apiv1.ResolveIncidentResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.ResolveIncident is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) AddTenant(context.Context, *apiv1.AddTenantRequest) (*apiv1.AddTenantResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.AddTenant is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) ListTenants(context.Context, *apiv1.ListTenantsRequest) (*apiv1.ListTenantsResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.ListTenants is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) RotateTenant(context.Context, *apiv1.RotateTenantRequest) (*apiv1.RotateTenantResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.RotateTenant is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) RevokeTenant(context.Context, *apiv1.RevokeTenantRequest) (*apiv1.RevokeTenantResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.RevokeTenant is not implemented")
+}
+
 type adminServiceClient struct {
 	client *connect.Client
 }
@@ -194,14 +578,6 @@ type adminServiceClient struct {
 func (c *adminServiceClient) Status(ctx context.Context, req *apiv1.StatusRequest) (*apiv1.StatusResponse, error) {
 	var res apiv1.StatusResponse
 	if err := c.client.CallUnary(ctx, adminServiceStatusSpec(), req, &res); err != nil {
-		return nil, err
-	}
-	return &res, nil
-}
-
-func (c *adminServiceClient) Reload(ctx context.Context, req *apiv1.ReloadRequest) (*apiv1.ReloadResponse, error) {
-	var res apiv1.ReloadResponse
-	if err := c.client.CallUnary(ctx, adminServiceReloadSpec(), req, &res); err != nil {
 		return nil, err
 	}
 	return &res, nil
@@ -231,6 +607,182 @@ func (c *adminServiceClient) Backup(ctx context.Context, req *apiv1.BackupReques
 	return AdminServiceBackupClientStream{stream: stream}, nil
 }
 
+func (c *adminServiceClient) GetPeer(ctx context.Context, req *apiv1.GetPeerRequest) (*apiv1.GetPeerResponse, error) {
+	var res apiv1.GetPeerResponse
+	if err := c.client.CallUnary(ctx, adminServiceGetPeerSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) CheckPeer(ctx context.Context, req *apiv1.CheckPeerRequest) (*apiv1.CheckPeerResponse, error) {
+	var res apiv1.CheckPeerResponse
+	if err := c.client.CallUnary(ctx, adminServiceCheckPeerSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) RetryPeer(ctx context.Context, req *apiv1.RetryPeerRequest) (*apiv1.RetryPeerResponse, error) {
+	var res apiv1.RetryPeerResponse
+	if err := c.client.CallUnary(ctx, adminServiceRetryPeerSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) PausePeer(ctx context.Context, req *apiv1.PausePeerRequest) (*apiv1.PausePeerResponse, error) {
+	var res apiv1.PausePeerResponse
+	if err := c.client.CallUnary(ctx, adminServicePausePeerSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) ResumePeer(ctx context.Context, req *apiv1.ResumePeerRequest) (*apiv1.ResumePeerResponse, error) {
+	var res apiv1.ResumePeerResponse
+	if err := c.client.CallUnary(ctx, adminServiceResumePeerSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) RevokePeerKey(ctx context.Context, req *apiv1.RevokePeerKeyRequest) (*apiv1.RevokePeerKeyResponse, error) {
+	var res apiv1.RevokePeerKeyResponse
+	if err := c.client.CallUnary(ctx, adminServiceRevokePeerKeySpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) RotateIdentity(ctx context.Context, req *apiv1.RotateIdentityRequest) (*apiv1.RotateIdentityResponse, error) {
+	var res apiv1.RotateIdentityResponse
+	if err := c.client.CallUnary(ctx, adminServiceRotateIdentitySpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) Reload(ctx context.Context, req *apiv1.ReloadRequest) (*apiv1.ReloadResponse, error) {
+	var res apiv1.ReloadResponse
+	if err := c.client.CallUnary(ctx, adminServiceReloadSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) GetConfig(ctx context.Context, req *apiv1.GetConfigRequest) (*apiv1.GetConfigResponse, error) {
+	var res apiv1.GetConfigResponse
+	if err := c.client.CallUnary(ctx, adminServiceGetConfigSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) PeekQueue(ctx context.Context, req *apiv1.PeekQueueRequest) (*apiv1.PeekQueueResponse, error) {
+	var res apiv1.PeekQueueResponse
+	if err := c.client.CallUnary(ctx, adminServicePeekQueueSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) PurgeQueue(ctx context.Context, req *apiv1.PurgeQueueRequest) (*apiv1.PurgeQueueResponse, error) {
+	var res apiv1.PurgeQueueResponse
+	if err := c.client.CallUnary(ctx, adminServicePurgeQueueSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) ListDeadLetters(ctx context.Context, req *apiv1.ListDeadLettersRequest) (*apiv1.ListDeadLettersResponse, error) {
+	var res apiv1.ListDeadLettersResponse
+	if err := c.client.CallUnary(ctx, adminServiceListDeadLettersSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) ReplayDeadLetters(ctx context.Context, req *apiv1.ReplayDeadLettersRequest) (*apiv1.ReplayDeadLettersResponse, error) {
+	var res apiv1.ReplayDeadLettersResponse
+	if err := c.client.CallUnary(ctx, adminServiceReplayDeadLettersSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) PurgeDeadLetters(ctx context.Context, req *apiv1.PurgeDeadLettersRequest) (*apiv1.PurgeDeadLettersResponse, error) {
+	var res apiv1.PurgeDeadLettersResponse
+	if err := c.client.CallUnary(ctx, adminServicePurgeDeadLettersSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) RemovePeer(ctx context.Context, req *apiv1.RemovePeerRequest) (*apiv1.RemovePeerResponse, error) {
+	var res apiv1.RemovePeerResponse
+	if err := c.client.CallUnary(ctx, adminServiceRemovePeerSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) GetCollection(ctx context.Context, req *apiv1.GetCollectionRequest) (*apiv1.GetCollectionResponse, error) {
+	var res apiv1.GetCollectionResponse
+	if err := c.client.CallUnary(ctx, adminServiceGetCollectionSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) RemoveCollection(ctx context.Context, req *apiv1.RemoveCollectionRequest) (*apiv1.RemoveCollectionResponse, error) {
+	var res apiv1.RemoveCollectionResponse
+	if err := c.client.CallUnary(ctx, adminServiceRemoveCollectionSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) ResolveIncident(ctx context.Context, req *apiv1.ResolveIncidentRequest) (*apiv1.ResolveIncidentResponse, error) {
+	var res apiv1.ResolveIncidentResponse
+	if err := c.client.CallUnary(ctx, adminServiceResolveIncidentSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) AddTenant(ctx context.Context, req *apiv1.AddTenantRequest) (*apiv1.AddTenantResponse, error) {
+	var res apiv1.AddTenantResponse
+	if err := c.client.CallUnary(ctx, adminServiceAddTenantSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) ListTenants(ctx context.Context, req *apiv1.ListTenantsRequest) (*apiv1.ListTenantsResponse, error) {
+	var res apiv1.ListTenantsResponse
+	if err := c.client.CallUnary(ctx, adminServiceListTenantsSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) RotateTenant(ctx context.Context, req *apiv1.RotateTenantRequest) (*apiv1.RotateTenantResponse, error) {
+	var res apiv1.RotateTenantResponse
+	if err := c.client.CallUnary(ctx, adminServiceRotateTenantSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) RevokeTenant(ctx context.Context, req *apiv1.RevokeTenantRequest) (*apiv1.RevokeTenantResponse, error) {
+	var res apiv1.RevokeTenantResponse
+	if err := c.client.CallUnary(ctx, adminServiceRevokeTenantSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
 type adminServiceHandler struct{ svc AdminServiceHandler }
 
 func (h adminServiceHandler) status(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
@@ -239,18 +791,6 @@ func (h adminServiceHandler) status(ctx context.Context, _ connect.Spec, stream 
 		return err
 	}
 	res, err := h.svc.Status(ctx, &req)
-	if err != nil {
-		return err
-	}
-	return stream.Send(res)
-}
-
-func (h adminServiceHandler) reload(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
-	var req apiv1.ReloadRequest
-	if err := stream.Receive(&req); err != nil {
-		return err
-	}
-	res, err := h.svc.Reload(ctx, &req)
 	if err != nil {
 		return err
 	}
@@ -287,4 +827,268 @@ func (h adminServiceHandler) backup(ctx context.Context, _ connect.Spec, stream 
 		return err
 	}
 	return h.svc.Backup(ctx, &req, AdminServiceBackupServerStream{stream: stream})
+}
+
+func (h adminServiceHandler) getPeer(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.GetPeerRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.GetPeer(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) checkPeer(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.CheckPeerRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.CheckPeer(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) retryPeer(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.RetryPeerRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.RetryPeer(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) pausePeer(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.PausePeerRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.PausePeer(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) resumePeer(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.ResumePeerRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.ResumePeer(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) revokePeerKey(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.RevokePeerKeyRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.RevokePeerKey(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) rotateIdentity(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.RotateIdentityRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.RotateIdentity(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) reload(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.ReloadRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.Reload(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) getConfig(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.GetConfigRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.GetConfig(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) peekQueue(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.PeekQueueRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.PeekQueue(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) purgeQueue(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.PurgeQueueRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.PurgeQueue(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) listDeadLetters(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.ListDeadLettersRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.ListDeadLetters(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) replayDeadLetters(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.ReplayDeadLettersRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.ReplayDeadLetters(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) purgeDeadLetters(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.PurgeDeadLettersRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.PurgeDeadLetters(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) removePeer(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.RemovePeerRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.RemovePeer(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) getCollection(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.GetCollectionRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.GetCollection(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) removeCollection(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.RemoveCollectionRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.RemoveCollection(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) resolveIncident(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.ResolveIncidentRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.ResolveIncident(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) addTenant(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.AddTenantRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.AddTenant(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) listTenants(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.ListTenantsRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.ListTenants(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) rotateTenant(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.RotateTenantRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.RotateTenant(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) revokeTenant(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.RevokeTenantRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.RevokeTenant(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
 }
