@@ -69,36 +69,6 @@ func cardObject(card config.Card) object {
 	return object{"domain": card.Domain, "addresses": append([]string{}, card.Addresses...), "keys": setup.FormatKeys(card)}
 }
 
-func (a *app) peer() *cobra.Command {
-	const example = "  fedrelay peer add b.example.toml\n  fedrelay card --dir b | fedrelay peer add --dir a -"
-	var replace bool
-	add := &cobra.Command{
-		Use:   "add FILE",
-		Short: "Add a peer from its card",
-		Long: `Add a peer from its card; - reads standard input. Only the domain, the
-addresses and the keys are taken from it. A running relay sees the peer at once.`,
-		Example: example,
-		Args:    cobra.ExactArgs(1),
-		RunE: action(func(ctx context.Context, args []string) error {
-			name, text, err := a.read(args)
-			if err != nil {
-				return err
-			}
-			card, err := config.ParseCard(name, text)
-			if err != nil {
-				return err
-			}
-			path, err := setup.AddPeer(a.host, a.dir, card, replace)
-			if err != nil {
-				return err
-			}
-			return a.apply(ctx, path, cardObject(card))
-		}),
-	}
-	add.Flags().BoolVar(&replace, "replace", false, "update a known peer's addresses and keys, and keep its tuning")
-	return group("peer", "Manage the domains that this relay talks to", example, add)
-}
-
 // apply tells the relay, if it runs, of a file that was just written, and
 // prints the outcome.
 func (a *app) apply(ctx context.Context, path string, result object) error {

@@ -2,9 +2,6 @@ package node
 
 import (
 	"context"
-	"crypto/ed25519"
-
-	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/refusal"
@@ -53,19 +50,4 @@ func (a admin) Reload(context.Context, *apiv1.ReloadRequest) (*apiv1.ReloadRespo
 		return nil, err
 	}
 	return &apiv1.ReloadResponse{}, nil
-}
-
-func (a admin) Status(context.Context, *apiv1.StatusRequest) (*apiv1.StatusResponse, error) {
-	key, _ := a.identity.Public().(ed25519.PublicKey)
-	status := &apiv1.StatusResponse{Domain: a.config.Domain, Key: config.FormatKey(key), Collections: a.records.Status()}
-	for _, p := range a.network.Peers() {
-		status.Peers = append(status.Peers, p.Status())
-	}
-	for _, in := range a.incidents.List() {
-		status.Incidents = append(status.Incidents, &apiv1.Incident{
-			Kind: string(in.Kind), Subject: in.Subject, Detail: in.Detail,
-			FirstSeen: timestamppb.New(in.FirstSeen), LastSeen: timestamppb.New(in.LastSeen),
-		})
-	}
-	return status, nil
 }
