@@ -1,38 +1,8 @@
 package node
 
 import (
-	"context"
-
-	"github.com/fedrelay/fedrelay/config"
-	"github.com/fedrelay/fedrelay/internal/refusal"
-	"github.com/fedrelay/fedrelay/relay/apiv1"
 	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
 )
-
-// Reload reads peers/ and collections/ again, with the defaults for them. If
-// any file is broken, the old configuration stays in force.
-func (n *Node) Reload() error {
-	n.reloading <- struct{}{}
-	defer func() { <-n.reloading }()
-	if n.closing {
-		return refusal.Errorf(refusal.Unavailable, "the relay is shutting down")
-	}
-	cfg, err := config.Load(n.host, n.config.Dir)
-	if err != nil {
-		return refusal.Errorf(refusal.Invalid, "%v", err)
-	}
-	if cfg.Domain != n.config.Domain {
-		return refusal.Errorf(refusal.Invalid, "relay.toml now names the domain %s, and this relay runs as %s; change it back", cfg.Domain, n.config.Domain)
-	}
-	if err := n.configureRecords(cfg); err != nil {
-		return err
-	}
-	if err := n.network.Configure(cfg.Peers); err != nil {
-		return err
-	}
-	n.log.Info("configuration reloaded", "peers", len(cfg.Peers), "collections", len(cfg.Collections))
-	return nil
-}
 
 // admin implements AdminService.
 type admin struct {
@@ -43,11 +13,4 @@ type admin struct {
 // pending answers the calls that have no method yet.
 type pending struct {
 	apiv1connect.UnimplementedAdminServiceHandler
-}
-
-func (a admin) Reload(context.Context, *apiv1.ReloadRequest) (*apiv1.ReloadResponse, error) {
-	if err := a.Node.Reload(); err != nil {
-		return nil, err
-	}
-	return &apiv1.ReloadResponse{}, nil
 }

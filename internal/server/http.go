@@ -3,13 +3,10 @@ package server
 import (
 	"crypto/sha256"
 	"crypto/subtle"
-	"crypto/tls"
-	"fmt"
 	"io"
 	"log/slog"
 	"math"
 	"mime"
-	"net"
 	"net/http"
 	"strings"
 	"time"
@@ -17,10 +14,7 @@ import (
 	"connectrpc.com/connect/v2"
 	"connectrpc.com/connect/v2/connecthttp"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
-	"golang.org/x/net/netutil"
 
-	"github.com/fedrelay/fedrelay/config"
-	"github.com/fedrelay/fedrelay/internal/host"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
 )
@@ -35,43 +29,6 @@ const (
 	// callTimeout spans reading the request, a long poll and writing the answer.
 	callTimeout = 5 * time.Minute
 )
-
-// Listen opens the API's port, with TLS if cfg has a certificate.
-func Listen(h host.Host, cfg *config.Relay) (net.Listener, error) {
-	secure, err := loadTLS(h, cfg)
-	if err != nil {
-		return nil, fmt.Errorf("load the cert and key under [api_tls] in relay.toml: %w", err)
-	}
-	l, err := h.Listen(cfg.API)
-	if err != nil {
-		return nil, fmt.Errorf("open the API's port: %w; stop what uses it, or change api in relay.toml", err)
-	}
-	l = netutil.LimitListener(l, maxConnections)
-	if secure != nil {
-		l = tls.NewListener(l, secure)
-	}
-	return l, nil
-}
-
-// loadTLS returns nil for an API without TLS.
-func loadTLS(h host.Host, cfg *config.Relay) (*tls.Config, error) {
-	if cfg.APITLS.Cert == "" {
-		return nil, nil
-	}
-	cert, err := h.ReadFile(cfg.APITLS.Cert)
-	if err != nil {
-		return nil, err
-	}
-	key, err := h.ReadFile(cfg.APITLS.Key)
-	if err != nil {
-		return nil, err
-	}
-	pair, err := tls.X509KeyPair(cert, key)
-	if err != nil {
-		return nil, err
-	}
-	return &tls.Config{Certificates: []tls.Certificate{pair}, NextProtos: []string{"h2", "http/1.1"}}, nil
-}
 
 func (s *Server) newHTTPServer() *http.Server {
 	calls := http.NewServeMux()
