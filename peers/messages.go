@@ -1,27 +1,34 @@
 package peers
 
 import (
+	"cmp"
+
 	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/queue"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
 
-// Send queues all of a submission for the peer, durably, or none of it. A zero
-// TTL means the peer's queue.ttl. It returns the indexes of the duplicates.
-func (p *Peer) Send(s queue.Submission) (duplicates []uint32, err error) {
+// Send queues all or none of each submission for the peer, durably. It gives
+// those without a TTL the peer's queue.ttl.
+func (p *Peer) Send(submissions []queue.Submission) []queue.Admission {
 	limits := p.Config().Queue
-	if s.TTL == 0 {
-		s.TTL = limits.TTL
+	for i := range submissions {
+		submissions[i].TTL = cmp.Or(submissions[i].TTL, limits.TTL)
 	}
-	if duplicates, err = p.store.Append(s, limits); err != nil {
-		return nil, err
+	admissions := p.store.Append(submissions, limits)
+	shipper := p.shipper.Load()
+	for i, a := range admissions {
+		if a.Err != nil {
+			continue
+		}
+		accepted := len(submissions[i].Messages) - a.Duplicates
+		p.counts.accepted.Add(uint64(accepted))
+		p.counts.duplicates.Add(uint64(a.Duplicates))
+		if shipper != nil && accepted > 0 {
+			shipper.grew(submissions[i].Mailbox)
+		}
 	}
-	p.counts.accepted.Add(uint64(len(s.Messages) - len(duplicates)))
-	p.counts.duplicates.Add(uint64(len(duplicates)))
-	if shipper := p.shipper.Load(); shipper != nil && len(duplicates) < len(s.Messages) {
-		shipper.grew(s.Mailbox)
-	}
-	return duplicates, nil
+	return admissions
 }
 
 // Trace says what became of a message that was sent to the peer.

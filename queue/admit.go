@@ -50,21 +50,28 @@ type Submission struct {
 	TTL             time.Duration
 }
 
-// Admit keeps the messages that are new, and returns the indexes of the rest. After an error
-// the store must keep none. Duplicates need no room, so that repeating a Send
+// Admission is what became of a submission.
+type Admission struct {
+	Duplicates int
+	// Err is set if none of it was taken.
+	Err error
+}
+
+// Admit keeps the messages that are new, and counts the rest. After an error the
+// store must keep none. Duplicates need no room, so that repeating a Send
 // succeeds even against a full queue.
-func (s Submission) Admit(limits config.Queue, used Usage, lane Intake) (duplicates []uint32, err error) {
+func (s Submission) Admit(limits config.Queue, used Usage, lane Intake) (duplicates int, err error) {
 	var count, bytes int64
 	for i, m := range s.Messages {
 		switch lane.Recall(m) {
 		case Duplicate:
-			duplicates = append(duplicates, uint32(i))
+			duplicates++
 		case Reused:
-			return nil, refusal.Errorf(refusal.IDReused,
+			return 0, refusal.Errorf(refusal.IDReused,
 				"the id of message %d was already sent to this mailbox with other content; give it a new id", i).At(i)
 		case Unseen:
 			if m.Size() > limits.MaxBytes {
-				return nil, refusal.Errorf(refusal.TooLarge,
+				return 0, refusal.Errorf(refusal.TooLarge,
 					"message %d alone is over queue.max_bytes (%d); raise it in the peer's file", i, limits.MaxBytes).At(i)
 			}
 			lane.Keep(m)
@@ -75,15 +82,15 @@ func (s Submission) Admit(limits config.Queue, used Usage, lane Intake) (duplica
 	switch {
 	case count == 0:
 	case used.Messages+count > limits.MaxMessages:
-		return nil, refusal.Errorf(refusal.QueueFull, "the queue holds %d messages, and %d more would pass queue.max_messages (%d); %s",
+		return 0, refusal.Errorf(refusal.QueueFull, "the queue holds %d messages, and %d more would pass queue.max_messages (%d); %s",
 			used.Messages, count, limits.MaxMessages, fix)
 	case used.Bytes+bytes > limits.MaxBytes:
-		return nil, refusal.Errorf(refusal.QueueFull, "the queue holds %d bytes, and %d more would pass queue.max_bytes (%d); %s",
+		return 0, refusal.Errorf(refusal.QueueFull, "the queue holds %d bytes, and %d more would pass queue.max_bytes (%d); %s",
 			used.Bytes, bytes, limits.MaxBytes, fix)
 	case used.needsLane():
-		return nil, refusal.Errorf(refusal.QueueFull, "the queue holds messages for %d mailboxes, which is the limit; wait for some to drain", maxLanes)
+		return 0, refusal.Errorf(refusal.QueueFull, "the queue holds messages for %d mailboxes, which is the limit; wait for some to drain", maxLanes)
 	case used.LowDisk != nil:
-		return nil, used.LowDisk
+		return 0, used.LowDisk
 	}
 	return duplicates, nil
 }

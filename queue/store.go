@@ -11,8 +11,9 @@ import (
 // Outbox is a peer's queue, as applications use it. Here and below, a method
 // is one transaction, and returns only what is synced.
 type Outbox interface {
-	// Append takes all of a submission or none, by [Submission.Admit].
-	Append(Submission, config.Queue) (duplicates []uint32, err error)
+	// Append takes all or none of each submission, by [Submission.Admit]. Those
+	// for one lane keep their order.
+	Append([]Submission, config.Queue) []Admission
 	// Trace looks up a message by its id. It fails with NOT_FOUND.
 	Trace(tenant, mailbox, id string) (Fate, error)
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -14,43 +15,117 @@ import (
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
 
-// maxParallelSends bounds the stores that one Send syncs at a time.
-const maxParallelSends = 16
+const (
+	// maxParallelSends bounds the stores that one call syncs at a time.
+	maxParallelSends = 16
+	// maxManyItems bounds the messages of a SendMany, and its recipients.
+	maxManyItems = 10_000
+)
 
 // Send returns once every message is synced in the queue of every domain.
 func (s *Service) Send(_ context.Context, req *apiv1.SendRequest) (*apiv1.SendResponse, error) {
-	domains, err := s.recipients(req.GetTo())
-	if err != nil {
-		return nil, err
+	return s.post([]*apiv1.SendRequest{req})[0].result()
+}
+
+// SendMany is several Sends, which share their syncs.
+func (s *Service) SendMany(_ context.Context, req *apiv1.SendManyRequest) (*apiv1.SendManyResponse, error) {
+	messages, recipients := 0, 0
+	for _, send := range req.GetSends() {
+		messages, recipients = messages+len(send.GetMessages()), recipients+len(send.GetTo())
 	}
-	submission, err := submissionOf(req)
-	if err != nil {
-		return nil, err
+	if max(messages, recipients) > maxManyItems {
+		return nil, refusal.Errorf(refusal.TooLarge, "the sends have more than %d messages or recipients in all; split them into several calls", maxManyItems)
 	}
-	duplicates, errs := make([][]uint32, len(domains)), make([]error, len(domains))
-	send := func(i int) error {
-		p, err := s.peer(domains[i])
-		if err == nil {
-			duplicates[i], err = p.Send(submission)
+	res := &apiv1.SendManyResponse{Results: make([]*apiv1.SendResult, len(req.GetSends()))}
+	for i, p := range s.post(req.GetSends()) {
+		sent, err := p.result()
+		res.Results[i] = &apiv1.SendResult{Response: sent}
+		if refused, ok := errors.AsType[*refusal.Error](err); ok {
+			res.Results[i].ErrorText = strings.ToValidUTF8(refused.Error(), "?")
+			res.Results[i].Error = &apiv1.ErrorDetail{
+				Reason: string(refused.Reason), Retryable: refused.Reason.Retryable(), Domains: refused.Domains, Index: refused.Index,
+			}
+		} else if err != nil {
+			return nil, err
 		}
-		errs[i] = err
-		return err
+	}
+	return res, nil
+}
+
+// posting is one Send on its way into the queues.
+type posting struct {
+	submission queue.Submission
+	domains    []string
+	admissions []queue.Admission // by domain
+	invalid    error
+}
+
+// share is the part of a call that goes to one domain.
+type share struct {
+	submissions []queue.Submission
+	results     []*queue.Admission
+}
+
+// post checks the requests, and gives each domain its share of them at once.
+func (s *Service) post(requests []*apiv1.SendRequest) []posting {
+	postings, shares := make([]posting, len(requests)), map[string]*share{}
+	for i, req := range requests {
+		p := &postings[i]
+		if p.domains, p.invalid = s.recipients(req.GetTo()); p.invalid != nil {
+			continue
+		}
+		if p.submission, p.invalid = submissionOf(req); p.invalid != nil {
+			continue
+		}
+		p.admissions = make([]queue.Admission, len(p.domains))
+		for j, domain := range p.domains {
+			sh := shares[domain]
+			if sh == nil {
+				sh = new(share)
+				shares[domain] = sh
+			}
+			sh.submissions, sh.results = append(sh.submissions, p.submission), append(sh.results, &p.admissions[j])
+		}
 	}
 	var others errgroup.Group
 	others.SetLimit(maxParallelSends - 1)
-	for i := 1; i < len(domains); i++ {
-		others.Go(func() error { return send(i) })
+	left := len(shares)
+	for domain, sh := range shares {
+		// The last goes on this goroutine, as it is nearly always the only one.
+		if left--; left == 0 {
+			s.enqueue(domain, sh)
+		} else {
+			others.Go(func() error { s.enqueue(domain, sh); return nil })
+		}
 	}
-	if errors.Join(send(0), others.Wait()) != nil {
-		return nil, refusedBy(domains, errs)
+	_ = others.Wait() // None fails.
+	return postings
+}
+
+func (s *Service) enqueue(domain string, sh *share) {
+	p, err := s.peer(domain)
+	if err != nil {
+		for _, result := range sh.results {
+			result.Err = err
+		}
+		return
+	}
+	for i, admission := range p.Send(sh.submissions) {
+		*sh.results[i] = admission
+	}
+}
+
+func (p *posting) result() (*apiv1.SendResponse, error) {
+	if p.invalid != nil {
+		return nil, p.invalid
 	}
 	res := new(apiv1.SendResponse)
-	for _, indexes := range duplicates {
-		res.Duplicates += uint32(len(indexes))
-		res.Accepted += uint32(len(submission.Messages) - len(indexes))
-	}
-	if req.GetListDuplicates() {
-		res.DuplicateIndexes = slices.Compact(slices.Sorted(slices.Values(slices.Concat(duplicates...))))
+	for _, a := range p.admissions {
+		if a.Err != nil {
+			return nil, refusedBy(p.domains, p.admissions)
+		}
+		res.Duplicates += uint32(a.Duplicates)
+		res.Accepted += uint32(len(p.submission.Messages) - a.Duplicates)
 	}
 	return res, nil
 }
@@ -102,19 +177,19 @@ func submissionOf(req *apiv1.SendRequest) (s queue.Submission, err error) {
 
 // refusedBy makes one refusal of those of several domains. A reason that will
 // last goes before one that may pass, as the call as a whole cannot succeed.
-func refusedBy(domains []string, errs []error) error {
+func refusedBy(domains []string, admissions []queue.Admission) error {
 	var (
 		lead    *refusal.Error
 		leader  string
 		refused []string
 	)
-	for i, err := range errs {
-		if err == nil {
+	for i, a := range admissions {
+		if a.Err == nil {
 			continue
 		}
-		e, ok := errors.AsType[*refusal.Error](err)
+		e, ok := errors.AsType[*refusal.Error](a.Err)
 		if !ok {
-			return err
+			return a.Err
 		}
 		if refused = append(refused, domains[i]); lead == nil || (lead.Reason.Retryable() && !e.Reason.Retryable()) {
 			lead, leader = e, domains[i]

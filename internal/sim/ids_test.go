@@ -2,8 +2,14 @@ package sim
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 	"time"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/fedrelay/fedrelay/relay/apiv1"
+	"github.com/fedrelay/fedrelay/relay/client"
 )
 
 func TestRepeatedSendHasNoEffect(t *testing.T) {
@@ -16,14 +22,36 @@ func TestRepeatedSendHasNoEffect(t *testing.T) {
 		same(w, "twice in one call", counts("box", "1", "2", "1"), "2 1")
 		same(w, "partly new", counts("box", "2", "3"), "1 1")
 		same(w, "another mailbox", counts("other", "1"), "1 0")
-		listed := letters(b, "other", "2", "1", "3", "2")
-		listed.ListDuplicates = true
-		same(w, "which ones", fmt.Sprint(a.post(listed).GetDuplicateIndexes()), "[1 3]")
 		b.expect("box", "1", "2", "3")
 		a.Kill()
 		a.Start()
 		same(w, "after delivery and a power cut", counts("box", "1", "2", "3"), "0 3")
 		b.expect("box")
+	})
+}
+
+func TestSendManyKeepsOrderAndGivesEachItsResult(t *testing.T) {
+	Run(t, func(w *World) {
+		a, b := pair(w, "", "")
+		brief, reused, stranger := letters(b, "box", "2"), letters(b, "box", "3", "1"), letters(b, "other", "2")
+		brief.Ttl, reused.Messages[1].Payload, stranger.To = durationpb.New(time.Hour), nil, []string{b.Domain, "c.example"}
+		res, err := a.SendMany(w.T.Context(), &apiv1.SendManyRequest{Sends: []*apiv1.SendRequest{
+			letters(b, "box", "1"), letters(b, "other", "1"), brief, reused, letters(b, "no spaces", "1"), stranger, letters(b, "box", "2", "4"),
+		}})
+		w.must(err)
+		var got []string
+		for _, r := range res.GetResults() {
+			reason, _, _ := strings.Cut(r.GetErrorText(), ":")
+			same(w, "the text's reason", reason, r.GetError().GetReason())
+			got = append(got, fmt.Sprint(r.GetResponse().GetAccepted(), r.GetResponse().GetDuplicates(), reason))
+		}
+		same(w, "results", strings.Join(got, ", "), "1 0, 1 0, 1 0, 0 0ID_REUSED, 0 0INVALID, 0 0UNKNOWN_PEER, 1 1")
+		b.expect("box", "1", "2", "4")
+		b.expect("other", "1", "2")
+
+		half := letters(b, "box", numbered("n", 5001)...)
+		_, err = a.SendMany(w.T.Context(), &apiv1.SendManyRequest{Sends: []*apiv1.SendRequest{half, half}})
+		same(w, "too many in all", client.Reason(err), "TOO_LARGE")
 	})
 }
 

@@ -153,11 +153,9 @@ type SendRequest struct {
 	Messages []*Message `protobuf:"bytes,3,rep,name=messages,proto3" json:"messages,omitempty"`
 	// How long the messages may live, in the queue and then in the mailbox.
 	// Unset means the peer's `queue.ttl`.
-	Ttl *durationpb.Duration `protobuf:"bytes,4,opt,name=ttl,proto3" json:"ttl,omitempty"`
-	// Asks for `duplicate_indexes`.
-	ListDuplicates bool `protobuf:"varint,5,opt,name=list_duplicates,json=listDuplicates,proto3" json:"list_duplicates,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	Ttl           *durationpb.Duration `protobuf:"bytes,4,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SendRequest) Reset() {
@@ -218,22 +216,13 @@ func (x *SendRequest) GetTtl() *durationpb.Duration {
 	return nil
 }
 
-func (x *SendRequest) GetListDuplicates() bool {
-	if x != nil {
-		return x.ListDuplicates
-	}
-	return false
-}
-
 // Counts are summed over the domains in `to`.
 type SendResponse struct {
-	state      protoimpl.MessageState `protogen:"open.v1"`
-	Accepted   uint32                 `protobuf:"varint,1,opt,name=accepted,proto3" json:"accepted,omitempty"`
-	Duplicates uint32                 `protobuf:"varint,2,opt,name=duplicates,proto3" json:"duplicates,omitempty"`
-	// The positions of the messages that were duplicates at any domain, in order.
-	DuplicateIndexes []uint32 `protobuf:"varint,3,rep,packed,name=duplicate_indexes,json=duplicateIndexes,proto3" json:"duplicate_indexes,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Accepted      uint32                 `protobuf:"varint,1,opt,name=accepted,proto3" json:"accepted,omitempty"`
+	Duplicates    uint32                 `protobuf:"varint,2,opt,name=duplicates,proto3" json:"duplicates,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SendResponse) Reset() {
@@ -280,11 +269,155 @@ func (x *SendResponse) GetDuplicates() uint32 {
 	return 0
 }
 
-func (x *SendResponse) GetDuplicateIndexes() []uint32 {
+type SendManyRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Together they hold 10,000 messages at most, and name as many domains.
+	Sends         []*SendRequest `protobuf:"bytes,1,rep,name=sends,proto3" json:"sends,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SendManyRequest) Reset() {
+	*x = SendManyRequest{}
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SendManyRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SendManyRequest) ProtoMessage() {}
+
+func (x *SendManyRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[3]
 	if x != nil {
-		return x.DuplicateIndexes
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SendManyRequest.ProtoReflect.Descriptor instead.
+func (*SendManyRequest) Descriptor() ([]byte, []int) {
+	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *SendManyRequest) GetSends() []*SendRequest {
+	if x != nil {
+		return x.Sends
 	}
 	return nil
+}
+
+type SendManyResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// One for each send, in order.
+	Results       []*SendResult `protobuf:"bytes,1,rep,name=results,proto3" json:"results,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SendManyResponse) Reset() {
+	*x = SendManyResponse{}
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SendManyResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SendManyResponse) ProtoMessage() {}
+
+func (x *SendManyResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SendManyResponse.ProtoReflect.Descriptor instead.
+func (*SendManyResponse) Descriptor() ([]byte, []int) {
+	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *SendManyResponse) GetResults() []*SendResult {
+	if x != nil {
+		return x.Results
+	}
+	return nil
+}
+
+// SendResult has either `response`, or the error that Send would have given.
+type SendResult struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Response      *SendResponse          `protobuf:"bytes,1,opt,name=response,proto3" json:"response,omitempty"`
+	Error         *ErrorDetail           `protobuf:"bytes,2,opt,name=error,proto3" json:"error,omitempty"`
+	ErrorText     string                 `protobuf:"bytes,3,opt,name=error_text,json=errorText,proto3" json:"error_text,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SendResult) Reset() {
+	*x = SendResult{}
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SendResult) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SendResult) ProtoMessage() {}
+
+func (x *SendResult) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SendResult.ProtoReflect.Descriptor instead.
+func (*SendResult) Descriptor() ([]byte, []int) {
+	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *SendResult) GetResponse() *SendResponse {
+	if x != nil {
+		return x.Response
+	}
+	return nil
+}
+
+func (x *SendResult) GetError() *ErrorDetail {
+	if x != nil {
+		return x.Error
+	}
+	return nil
+}
+
+func (x *SendResult) GetErrorText() string {
+	if x != nil {
+		return x.ErrorText
+	}
+	return ""
 }
 
 type FetchRequest struct {
@@ -305,7 +438,7 @@ type FetchRequest struct {
 
 func (x *FetchRequest) Reset() {
 	*x = FetchRequest{}
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[3]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -317,7 +450,7 @@ func (x *FetchRequest) String() string {
 func (*FetchRequest) ProtoMessage() {}
 
 func (x *FetchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[3]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -330,7 +463,7 @@ func (x *FetchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FetchRequest.ProtoReflect.Descriptor instead.
 func (*FetchRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{3}
+	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *FetchRequest) GetMailbox() string {
@@ -377,7 +510,7 @@ type FetchResponse struct {
 
 func (x *FetchResponse) Reset() {
 	*x = FetchResponse{}
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[4]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -389,7 +522,7 @@ func (x *FetchResponse) String() string {
 func (*FetchResponse) ProtoMessage() {}
 
 func (x *FetchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[4]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -402,7 +535,7 @@ func (x *FetchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FetchResponse.ProtoReflect.Descriptor instead.
 func (*FetchResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{4}
+	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *FetchResponse) GetDeliveries() []*Delivery {
@@ -432,7 +565,7 @@ type Delivery struct {
 
 func (x *Delivery) Reset() {
 	*x = Delivery{}
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[5]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -444,7 +577,7 @@ func (x *Delivery) String() string {
 func (*Delivery) ProtoMessage() {}
 
 func (x *Delivery) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[5]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -457,7 +590,7 @@ func (x *Delivery) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Delivery.ProtoReflect.Descriptor instead.
 func (*Delivery) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{5}
+	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Delivery) GetMessage() *Message {
@@ -518,7 +651,7 @@ type AckRequest struct {
 
 func (x *AckRequest) Reset() {
 	*x = AckRequest{}
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[6]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -530,7 +663,7 @@ func (x *AckRequest) String() string {
 func (*AckRequest) ProtoMessage() {}
 
 func (x *AckRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[6]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -543,7 +676,7 @@ func (x *AckRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AckRequest.ProtoReflect.Descriptor instead.
 func (*AckRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{6}
+	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *AckRequest) GetReceipts() []string {
@@ -561,7 +694,7 @@ type AckResponse struct {
 
 func (x *AckResponse) Reset() {
 	*x = AckResponse{}
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[7]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -573,7 +706,7 @@ func (x *AckResponse) String() string {
 func (*AckResponse) ProtoMessage() {}
 
 func (x *AckResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[7]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -586,7 +719,7 @@ func (x *AckResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AckResponse.ProtoReflect.Descriptor instead.
 func (*AckResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{7}
+	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{10}
 }
 
 type NackRequest struct {
@@ -602,7 +735,7 @@ type NackRequest struct {
 
 func (x *NackRequest) Reset() {
 	*x = NackRequest{}
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[8]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -614,7 +747,7 @@ func (x *NackRequest) String() string {
 func (*NackRequest) ProtoMessage() {}
 
 func (x *NackRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[8]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -627,7 +760,7 @@ func (x *NackRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NackRequest.ProtoReflect.Descriptor instead.
 func (*NackRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{8}
+	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *NackRequest) GetReceipts() []string {
@@ -659,7 +792,7 @@ type NackResponse struct {
 
 func (x *NackResponse) Reset() {
 	*x = NackResponse{}
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[9]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -671,7 +804,7 @@ func (x *NackResponse) String() string {
 func (*NackResponse) ProtoMessage() {}
 
 func (x *NackResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[9]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -684,7 +817,7 @@ func (x *NackResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use NackResponse.ProtoReflect.Descriptor instead.
 func (*NackResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{9}
+	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{12}
 }
 
 type TraceRequest struct {
@@ -698,7 +831,7 @@ type TraceRequest struct {
 
 func (x *TraceRequest) Reset() {
 	*x = TraceRequest{}
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[10]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -710,7 +843,7 @@ func (x *TraceRequest) String() string {
 func (*TraceRequest) ProtoMessage() {}
 
 func (x *TraceRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[10]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -723,7 +856,7 @@ func (x *TraceRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceRequest.ProtoReflect.Descriptor instead.
 func (*TraceRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{10}
+	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *TraceRequest) GetTo() string {
@@ -758,7 +891,7 @@ type TraceResponse struct {
 
 func (x *TraceResponse) Reset() {
 	*x = TraceResponse{}
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[11]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -770,7 +903,7 @@ func (x *TraceResponse) String() string {
 func (*TraceResponse) ProtoMessage() {}
 
 func (x *TraceResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_messages_proto_msgTypes[11]
+	mi := &file_fedrelay_v1_messages_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -783,7 +916,7 @@ func (x *TraceResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TraceResponse.ProtoReflect.Descriptor instead.
 func (*TraceResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{11}
+	return file_fedrelay_v1_messages_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *TraceResponse) GetState() OutboxState {
@@ -804,26 +937,34 @@ var File_fedrelay_v1_messages_proto protoreflect.FileDescriptor
 
 const file_fedrelay_v1_messages_proto_rawDesc = "" +
 	"\n" +
-	"\x1afedrelay/v1/messages.proto\x12\vfedrelay.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xac\x01\n" +
+	"\x1afedrelay/v1/messages.proto\x12\vfedrelay.v1\x1a\x18fedrelay/v1/errors.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xac\x01\n" +
 	"\aMessage\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\apayload\x18\x02 \x01(\fR\apayload\x12;\n" +
 	"\aheaders\x18\x03 \x03(\v2!.fedrelay.v1.Message.HeadersEntryR\aheaders\x1a:\n" +
 	"\fHeadersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xbf\x01\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x96\x01\n" +
 	"\vSendRequest\x12\x0e\n" +
 	"\x02to\x18\x01 \x03(\tR\x02to\x12\x18\n" +
 	"\amailbox\x18\x02 \x01(\tR\amailbox\x120\n" +
 	"\bmessages\x18\x03 \x03(\v2\x14.fedrelay.v1.MessageR\bmessages\x12+\n" +
-	"\x03ttl\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12'\n" +
-	"\x0flist_duplicates\x18\x05 \x01(\bR\x0elistDuplicates\"w\n" +
+	"\x03ttl\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\"J\n" +
 	"\fSendResponse\x12\x1a\n" +
 	"\baccepted\x18\x01 \x01(\rR\baccepted\x12\x1e\n" +
 	"\n" +
 	"duplicates\x18\x02 \x01(\rR\n" +
-	"duplicates\x12+\n" +
-	"\x11duplicate_indexes\x18\x03 \x03(\rR\x10duplicateIndexes\"\xbd\x01\n" +
+	"duplicates\"A\n" +
+	"\x0fSendManyRequest\x12.\n" +
+	"\x05sends\x18\x01 \x03(\v2\x18.fedrelay.v1.SendRequestR\x05sends\"E\n" +
+	"\x10SendManyResponse\x121\n" +
+	"\aresults\x18\x01 \x03(\v2\x17.fedrelay.v1.SendResultR\aresults\"\x92\x01\n" +
+	"\n" +
+	"SendResult\x125\n" +
+	"\bresponse\x18\x01 \x01(\v2\x19.fedrelay.v1.SendResponseR\bresponse\x12.\n" +
+	"\x05error\x18\x02 \x01(\v2\x18.fedrelay.v1.ErrorDetailR\x05error\x12\x1d\n" +
+	"\n" +
+	"error_text\x18\x03 \x01(\tR\terrorText\"\xbd\x01\n" +
 	"\fFetchRequest\x12\x18\n" +
 	"\amailbox\x18\x01 \x01(\tR\amailbox\x12!\n" +
 	"\fmax_messages\x18\x02 \x01(\rR\vmaxMessages\x12-\n" +
@@ -865,9 +1006,10 @@ const file_fedrelay_v1_messages_proto_rawDesc = "" +
 	"\x16OUTBOX_STATE_IN_FLIGHT\x10\x02\x12\x1a\n" +
 	"\x16OUTBOX_STATE_DELIVERED\x10\x03\x12!\n" +
 	"\x1dOUTBOX_STATE_FAILED_RETRYABLE\x10\x04\x12!\n" +
-	"\x1dOUTBOX_STATE_FAILED_PERMANENT\x10\x052\xc4\x02\n" +
+	"\x1dOUTBOX_STATE_FAILED_PERMANENT\x10\x052\x8d\x03\n" +
 	"\x0eMessageService\x12;\n" +
-	"\x04Send\x12\x18.fedrelay.v1.SendRequest\x1a\x19.fedrelay.v1.SendResponse\x12>\n" +
+	"\x04Send\x12\x18.fedrelay.v1.SendRequest\x1a\x19.fedrelay.v1.SendResponse\x12G\n" +
+	"\bSendMany\x12\x1c.fedrelay.v1.SendManyRequest\x1a\x1d.fedrelay.v1.SendManyResponse\x12>\n" +
 	"\x05Fetch\x12\x19.fedrelay.v1.FetchRequest\x1a\x1a.fedrelay.v1.FetchResponse\x128\n" +
 	"\x03Ack\x12\x17.fedrelay.v1.AckRequest\x1a\x18.fedrelay.v1.AckResponse\x12;\n" +
 	"\x04Nack\x12\x18.fedrelay.v1.NackRequest\x1a\x19.fedrelay.v1.NackResponse\x12>\n" +
@@ -886,51 +1028,61 @@ func file_fedrelay_v1_messages_proto_rawDescGZIP() []byte {
 }
 
 var file_fedrelay_v1_messages_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_fedrelay_v1_messages_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
+var file_fedrelay_v1_messages_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
 var file_fedrelay_v1_messages_proto_goTypes = []any{
 	(OutboxState)(0),              // 0: fedrelay.v1.OutboxState
 	(*Message)(nil),               // 1: fedrelay.v1.Message
 	(*SendRequest)(nil),           // 2: fedrelay.v1.SendRequest
 	(*SendResponse)(nil),          // 3: fedrelay.v1.SendResponse
-	(*FetchRequest)(nil),          // 4: fedrelay.v1.FetchRequest
-	(*FetchResponse)(nil),         // 5: fedrelay.v1.FetchResponse
-	(*Delivery)(nil),              // 6: fedrelay.v1.Delivery
-	(*AckRequest)(nil),            // 7: fedrelay.v1.AckRequest
-	(*AckResponse)(nil),           // 8: fedrelay.v1.AckResponse
-	(*NackRequest)(nil),           // 9: fedrelay.v1.NackRequest
-	(*NackResponse)(nil),          // 10: fedrelay.v1.NackResponse
-	(*TraceRequest)(nil),          // 11: fedrelay.v1.TraceRequest
-	(*TraceResponse)(nil),         // 12: fedrelay.v1.TraceResponse
-	nil,                           // 13: fedrelay.v1.Message.HeadersEntry
-	(*durationpb.Duration)(nil),   // 14: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 15: google.protobuf.Timestamp
+	(*SendManyRequest)(nil),       // 4: fedrelay.v1.SendManyRequest
+	(*SendManyResponse)(nil),      // 5: fedrelay.v1.SendManyResponse
+	(*SendResult)(nil),            // 6: fedrelay.v1.SendResult
+	(*FetchRequest)(nil),          // 7: fedrelay.v1.FetchRequest
+	(*FetchResponse)(nil),         // 8: fedrelay.v1.FetchResponse
+	(*Delivery)(nil),              // 9: fedrelay.v1.Delivery
+	(*AckRequest)(nil),            // 10: fedrelay.v1.AckRequest
+	(*AckResponse)(nil),           // 11: fedrelay.v1.AckResponse
+	(*NackRequest)(nil),           // 12: fedrelay.v1.NackRequest
+	(*NackResponse)(nil),          // 13: fedrelay.v1.NackResponse
+	(*TraceRequest)(nil),          // 14: fedrelay.v1.TraceRequest
+	(*TraceResponse)(nil),         // 15: fedrelay.v1.TraceResponse
+	nil,                           // 16: fedrelay.v1.Message.HeadersEntry
+	(*durationpb.Duration)(nil),   // 17: google.protobuf.Duration
+	(*ErrorDetail)(nil),           // 18: fedrelay.v1.ErrorDetail
+	(*timestamppb.Timestamp)(nil), // 19: google.protobuf.Timestamp
 }
 var file_fedrelay_v1_messages_proto_depIdxs = []int32{
-	13, // 0: fedrelay.v1.Message.headers:type_name -> fedrelay.v1.Message.HeadersEntry
+	16, // 0: fedrelay.v1.Message.headers:type_name -> fedrelay.v1.Message.HeadersEntry
 	1,  // 1: fedrelay.v1.SendRequest.messages:type_name -> fedrelay.v1.Message
-	14, // 2: fedrelay.v1.SendRequest.ttl:type_name -> google.protobuf.Duration
-	14, // 3: fedrelay.v1.FetchRequest.wait:type_name -> google.protobuf.Duration
-	14, // 4: fedrelay.v1.FetchRequest.lease:type_name -> google.protobuf.Duration
-	6,  // 5: fedrelay.v1.FetchResponse.deliveries:type_name -> fedrelay.v1.Delivery
-	1,  // 6: fedrelay.v1.Delivery.message:type_name -> fedrelay.v1.Message
-	15, // 7: fedrelay.v1.Delivery.sent_at:type_name -> google.protobuf.Timestamp
-	14, // 8: fedrelay.v1.NackRequest.delay:type_name -> google.protobuf.Duration
-	0,  // 9: fedrelay.v1.TraceResponse.state:type_name -> fedrelay.v1.OutboxState
-	2,  // 10: fedrelay.v1.MessageService.Send:input_type -> fedrelay.v1.SendRequest
-	4,  // 11: fedrelay.v1.MessageService.Fetch:input_type -> fedrelay.v1.FetchRequest
-	7,  // 12: fedrelay.v1.MessageService.Ack:input_type -> fedrelay.v1.AckRequest
-	9,  // 13: fedrelay.v1.MessageService.Nack:input_type -> fedrelay.v1.NackRequest
-	11, // 14: fedrelay.v1.MessageService.Trace:input_type -> fedrelay.v1.TraceRequest
-	3,  // 15: fedrelay.v1.MessageService.Send:output_type -> fedrelay.v1.SendResponse
-	5,  // 16: fedrelay.v1.MessageService.Fetch:output_type -> fedrelay.v1.FetchResponse
-	8,  // 17: fedrelay.v1.MessageService.Ack:output_type -> fedrelay.v1.AckResponse
-	10, // 18: fedrelay.v1.MessageService.Nack:output_type -> fedrelay.v1.NackResponse
-	12, // 19: fedrelay.v1.MessageService.Trace:output_type -> fedrelay.v1.TraceResponse
-	15, // [15:20] is the sub-list for method output_type
-	10, // [10:15] is the sub-list for method input_type
-	10, // [10:10] is the sub-list for extension type_name
-	10, // [10:10] is the sub-list for extension extendee
-	0,  // [0:10] is the sub-list for field type_name
+	17, // 2: fedrelay.v1.SendRequest.ttl:type_name -> google.protobuf.Duration
+	2,  // 3: fedrelay.v1.SendManyRequest.sends:type_name -> fedrelay.v1.SendRequest
+	6,  // 4: fedrelay.v1.SendManyResponse.results:type_name -> fedrelay.v1.SendResult
+	3,  // 5: fedrelay.v1.SendResult.response:type_name -> fedrelay.v1.SendResponse
+	18, // 6: fedrelay.v1.SendResult.error:type_name -> fedrelay.v1.ErrorDetail
+	17, // 7: fedrelay.v1.FetchRequest.wait:type_name -> google.protobuf.Duration
+	17, // 8: fedrelay.v1.FetchRequest.lease:type_name -> google.protobuf.Duration
+	9,  // 9: fedrelay.v1.FetchResponse.deliveries:type_name -> fedrelay.v1.Delivery
+	1,  // 10: fedrelay.v1.Delivery.message:type_name -> fedrelay.v1.Message
+	19, // 11: fedrelay.v1.Delivery.sent_at:type_name -> google.protobuf.Timestamp
+	17, // 12: fedrelay.v1.NackRequest.delay:type_name -> google.protobuf.Duration
+	0,  // 13: fedrelay.v1.TraceResponse.state:type_name -> fedrelay.v1.OutboxState
+	2,  // 14: fedrelay.v1.MessageService.Send:input_type -> fedrelay.v1.SendRequest
+	4,  // 15: fedrelay.v1.MessageService.SendMany:input_type -> fedrelay.v1.SendManyRequest
+	7,  // 16: fedrelay.v1.MessageService.Fetch:input_type -> fedrelay.v1.FetchRequest
+	10, // 17: fedrelay.v1.MessageService.Ack:input_type -> fedrelay.v1.AckRequest
+	12, // 18: fedrelay.v1.MessageService.Nack:input_type -> fedrelay.v1.NackRequest
+	14, // 19: fedrelay.v1.MessageService.Trace:input_type -> fedrelay.v1.TraceRequest
+	3,  // 20: fedrelay.v1.MessageService.Send:output_type -> fedrelay.v1.SendResponse
+	5,  // 21: fedrelay.v1.MessageService.SendMany:output_type -> fedrelay.v1.SendManyResponse
+	8,  // 22: fedrelay.v1.MessageService.Fetch:output_type -> fedrelay.v1.FetchResponse
+	11, // 23: fedrelay.v1.MessageService.Ack:output_type -> fedrelay.v1.AckResponse
+	13, // 24: fedrelay.v1.MessageService.Nack:output_type -> fedrelay.v1.NackResponse
+	15, // 25: fedrelay.v1.MessageService.Trace:output_type -> fedrelay.v1.TraceResponse
+	20, // [20:26] is the sub-list for method output_type
+	14, // [14:20] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_fedrelay_v1_messages_proto_init() }
@@ -938,13 +1090,14 @@ func file_fedrelay_v1_messages_proto_init() {
 	if File_fedrelay_v1_messages_proto != nil {
 		return
 	}
+	file_fedrelay_v1_errors_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fedrelay_v1_messages_proto_rawDesc), len(file_fedrelay_v1_messages_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   13,
+			NumMessages:   16,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -41,7 +41,7 @@ func WithTLS(config *tls.Config) Option { return func(o *options) { o.tls = conf
 
 // Dial returns a client of the relay at a URL such as http://127.0.0.1:7400.
 // It connects at the first call, and again whenever it has to. Small Sends
-// that goroutines make to one mailbox at the same time may travel as one call.
+// that goroutines make to one domain at the same time may travel as one call.
 func Dial(address, token string, opts ...Option) (*Client, error) {
 	u, err := url.Parse(address)
 	if err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
@@ -60,7 +60,7 @@ func Dial(address, token string, opts ...Option) (*Client, error) {
 		connecthttp.WithReadMaxBytes(maxResponseBytes))
 	c := New(bearer{transport, "Bearer " + token})
 	c.connections = connections
-	c.MessageServiceClient = &coalescer{MessageServiceClient: c.MessageServiceClient, lanes: map[laneName]*lane{}}
+	c.MessageServiceClient = &coalescer{MessageServiceClient: c.MessageServiceClient, lines: map[string]*line{}}
 	return c, nil
 }
 

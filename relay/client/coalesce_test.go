@@ -25,25 +25,41 @@ type slowRelay struct {
 }
 
 func (r *slowRelay) Send(ctx context.Context, req *apiv1.SendRequest) (*apiv1.SendResponse, error) {
+	many, err := r.SendMany(ctx, &apiv1.SendManyRequest{Sends: []*apiv1.SendRequest{req}})
+	if err == nil && many.GetResults()[0].GetError() != nil {
+		err = connect.NewError(connect.CodeAlreadyExists, "ID_REUSED")
+	}
+	if err != nil {
+		return nil, err
+	}
+	return many.GetResults()[0].GetResponse(), nil
+}
+
+func (r *slowRelay) SendMany(ctx context.Context, req *apiv1.SendManyRequest) (*apiv1.SendManyResponse, error) {
 	if ctx.Err() != nil {
 		return nil, connect.NewError(connect.CodeCanceled, "canceled")
 	}
 	var ids []string
-	res := new(apiv1.SendResponse)
-	for i, m := range req.GetMessages() {
-		if ids = append(ids, m.GetId()); !strings.HasPrefix(m.GetId(), "old") {
-			res.Accepted++
-		} else if res.Duplicates++; req.GetListDuplicates() {
-			res.DuplicateIndexes = append(res.DuplicateIndexes, uint32(i))
+	many := new(apiv1.SendManyResponse)
+	for _, send := range req.GetSends() {
+		result := &apiv1.SendResult{Response: new(apiv1.SendResponse)}
+		for _, m := range send.GetMessages() {
+			switch ids = append(ids, m.GetId()); {
+			case m.GetId() == "bad":
+				result = &apiv1.SendResult{Error: &apiv1.ErrorDetail{Reason: "ID_REUSED"}}
+			case strings.HasPrefix(m.GetId(), "old"):
+				result.Response.Duplicates++
+			default:
+				result.Response.Accepted++
+			}
 		}
+		many.Results = append(many.Results, result)
 	}
 	r.mu.Lock()
 	r.calls = append(r.calls, strings.Join(ids, "+"))
 	r.mu.Unlock()
-	if time.Sleep(time.Second); slices.Contains(ids, "bad") {
-		return nil, connect.NewError(connect.CodeAlreadyExists, "ID_REUSED")
-	}
-	return res, nil
+	time.Sleep(time.Second)
+	return many, nil
 }
 
 func TestSendsThatGoTogetherGetTheirOwnResults(t *testing.T) {
@@ -56,17 +72,17 @@ func TestSendsThatGoTogetherGetTheirOwnResults(t *testing.T) {
 		"a refusal": {
 			[]string{"a", "b", "c", "bad"},
 			[]string{"1 0", "1 0", "1 0", "already_exists"},
-			[]string{"a", "b", "bad", "c", "c+bad"},
+			[]string{"a", "b", "bad", "c+bad"},
 		},
 		"one gives up": {[]string{"a", "b", "hasty", "c"}, []string{"1 0", "1 0", "canceled", "1 0"}, []string{"a", "b", "hasty+c"}},
 		"all give up":  {[]string{"a", "b", "hasty"}, []string{"1 0", "1 0", "canceled"}, []string{"a", "b"}},
 	} {
 		synctest.Test(t, func(t *testing.T) {
 			relay := new(slowRelay)
-			sender := &coalescer{MessageServiceClient: relay, lanes: map[laneName]*lane{}}
+			sender := &coalescer{MessageServiceClient: relay, lines: map[string]*line{}}
 			results := make([]string, len(c.sends))
 			for i, ids := range c.sends {
-				req, patience := &apiv1.SendRequest{To: []string{"b.example"}, Mailbox: fmt.Sprint(ids == "elsewhere")}, time.Minute
+				req, patience := &apiv1.SendRequest{To: []string{fmt.Sprint(ids == "elsewhere")}, Mailbox: ids}, time.Minute
 				for id := range strings.FieldsSeq(ids) {
 					req.Messages = append(req.Messages, &apiv1.Message{Id: id})
 				}
@@ -85,8 +101,8 @@ func TestSendsThatGoTogetherGetTheirOwnResults(t *testing.T) {
 			}
 			time.Sleep(time.Minute)
 			synctest.Wait()
-			if slices.Sort(relay.calls); !slices.Equal(results, c.results) || !slices.Equal(relay.calls, c.calls) || len(sender.lanes) > 0 {
-				t.Errorf("%s: got %q from the calls %q, with %d lanes left", name, results, relay.calls, len(sender.lanes))
+			if slices.Sort(relay.calls); !slices.Equal(results, c.results) || !slices.Equal(relay.calls, c.calls) || len(sender.lines) > 0 {
+				t.Errorf("%s: got %q from the calls %q, with %d lines left", name, results, relay.calls, len(sender.lines))
 			}
 		})
 	}

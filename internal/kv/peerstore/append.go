@@ -23,26 +23,37 @@ type appends struct {
 }
 
 type appendCall struct {
-	queue.Submission
-	limits config.Queue
-	// turn gets true if the call is to lead, and false once it has its result.
-	turn       chan bool
-	duplicates []uint32
-	err        error
+	entries []appendEntry
+	// turn gets true if the call is to lead, and false once it has its results.
+	turn chan bool
 }
 
-// Append takes all of a submission or none.
-func (s *Store) Append(sub queue.Submission, limits config.Queue) (duplicates []uint32, err error) {
-	c := &appendCall{Submission: sub, limits: limits, turn: make(chan bool, 1)}
+type appendEntry struct {
+	*queue.Submission
+	limits *config.Queue
+	result *queue.Admission
+}
+
+// Append takes all or none of each submission.
+func (s *Store) Append(submissions []queue.Submission, limits config.Queue) []queue.Admission {
+	results := make([]queue.Admission, len(submissions))
+	c := &appendCall{entries: make([]appendEntry, len(submissions)), turn: make(chan bool, 1)}
+	for i := range submissions {
+		c.entries[i] = appendEntry{&submissions[i], &limits, &results[i]}
+	}
 	if s.appends.join(c) || <-c.turn {
-		group := s.appends.take()
+		calls := s.appends.take()
+		var group []appendEntry
+		for _, other := range calls {
+			group = append(group, other.entries...)
+		}
 		s.appendGroup(group)
 		s.appends.handOver()
-		for _, other := range group {
+		for _, other := range calls {
 			other.turn <- false
 		}
 	}
-	return c.duplicates, c.err
+	return results
 }
 
 func (a *appends) join(c *appendCall) (leads bool) {
@@ -68,15 +79,15 @@ func (a *appends) handOver() {
 	}
 }
 
-// byRun orders calls so that those which can share a run are neighbours. Calls
-// that are under way together have no order to keep.
-func byRun(a, b *appendCall) int {
-	return cmp.Or(cmp.Compare(a.Mailbox, b.Mailbox), cmp.Compare(a.Tenant, b.Tenant), cmp.Compare(a.TTL, b.TTL))
+// byLane orders entries so that those which can share a run are neighbours.
+// Calls that are under way together have no order to keep among each other.
+func byLane(a, b appendEntry) int {
+	return cmp.Or(cmp.Compare(a.Mailbox, b.Mailbox), cmp.Compare(a.Tenant, b.Tenant))
 }
 
-// appendGroup gives each call its result, and returns when all are synced.
-func (s *Store) appendGroup(group []*appendCall) {
-	slices.SortStableFunc(group, byRun)
+// appendGroup gives each entry its result, and returns when all are synced.
+func (s *Store) appendGroup(group []appendEntry) {
+	slices.SortStableFunc(group, byLane)
 	lowDisk := s.kv.CheckSpace()
 	for rest := group; len(rest) > 0; {
 		n, bytes := 0, 0
@@ -85,12 +96,12 @@ func (s *Store) appendGroup(group []*appendCall) {
 				bytes += len(m)
 			}
 		}
-		calls := rest[:n]
+		entries := rest[:n]
 		admit := func(tx *txn) error {
-			for left := calls; len(left) > 0; {
+			for left := entries; len(left) > 0; {
 				left = s.appendRun(tx, left, lowDisk)
 			}
-			s.trimSentIDs(tx, calls[0].limits)
+			s.trimSentIDs(tx, *entries[0].limits)
 			return nil
 		}
 		var err error
@@ -100,24 +111,24 @@ func (s *Store) appendGroup(group []*appendCall) {
 			err = s.update(admit) // Its sync covers those before it.
 		}
 		if err != nil {
-			for _, c := range group {
-				c.duplicates, c.err = nil, err
+			for _, e := range group {
+				*e.result = queue.Admission{Err: err}
 			}
 			return
 		}
 	}
 }
 
-// appendRun admits the leading calls that can share a run, and returns the rest.
-func (s *Store) appendRun(tx *txn, calls []*appendCall, lowDisk error) []*appendCall {
-	first, n, messages := calls[0], 0, 0
-	for ; n < len(calls) && byRun(first, calls[n]) == 0; n++ {
-		messages += len(calls[n].Messages)
+// appendRun admits the leading entries that can share a run, and returns the rest.
+func (s *Store) appendRun(tx *txn, entries []appendEntry, lowDisk error) []appendEntry {
+	first, n, messages := entries[0], 0, 0
+	for ; n < len(entries) && byLane(first, entries[n]) == 0 && first.TTL == entries[n].TTL; n++ {
+		messages += len(entries[n].Messages)
 	}
 	in, used := s.newIntake(tx, s.out, first.Tenant, first.Mailbox, messages), s.out.usage(first.Mailbox, lowDisk)
-	for _, c := range calls[:n] {
+	for _, e := range entries[:n] {
 		before := len(in.messages)
-		if c.duplicates, c.err = c.Admit(c.limits, used, in); c.err != nil {
+		if e.result.Duplicates, e.result.Err = e.Admit(*e.limits, used, in); e.result.Err != nil {
 			in.truncate(before)
 		}
 		for _, m := range in.messages[before:] {
@@ -130,5 +141,5 @@ func (s *Store) appendRun(tx *txn, calls []*appendCall, lowDisk error) []*append
 			epoch: tx.Epoch(), tag: s.lastTag, tenant: first.Tenant, sentAt: tx.now, deadline: tx.now.Add(first.TTL),
 		}, messages, ids)
 	}
-	return calls[n:]
+	return entries[n:]
 }

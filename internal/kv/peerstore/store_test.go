@@ -70,7 +70,7 @@ func (f *fixture) send(mailbox string, ttl time.Duration, ids ...string) {
 		m, _ := queue.AppendMessage(nil, id, nil, []byte(id))
 		sub.Messages = append(sub.Messages, m)
 	}
-	_, err := f.Append(sub, f.limits.Queue)
+	err := f.Append([]queue.Submission{sub}, f.limits.Queue)[0].Err
 	f.must(err)
 }
 
@@ -274,22 +274,21 @@ func TestEverythingIsClearedAwayInTheEnd(t *testing.T) {
 func TestSendsThatShareARunSucceedAndFailAlone(t *testing.T) {
 	a, b := newFixture(t), newFixture(t)
 	a.limits.Queue.MaxMessages = 5
-	call := func(mailbox string, ids ...string) *appendCall {
-		c := &appendCall{Submission: queue.Submission{Mailbox: mailbox, TTL: time.Hour}, limits: a.limits.Queue}
+	call := func(mailbox string, ids ...string) queue.Submission {
+		c := queue.Submission{Mailbox: mailbox, TTL: time.Hour}
 		for _, id := range ids {
 			m, _ := queue.AppendMessage(nil, id[:1], nil, []byte(id))
 			c.Messages = append(c.Messages, m)
 		}
 		return c
 	}
-	calls := []*appendCall{
+	calls := []queue.Submission{
 		call("box", "1", "2"), call("other", "1"), call("box", "3", "1 changed"), call("box", "2", "4"),
 		call("box", "5", "6", "7"), call("box", "3"), call("other", "2"),
 	}
-	a.appendGroup(slices.Clone(calls))
 	var got []string
-	for _, c := range calls {
-		got = append(got, fmt.Sprint(len(c.duplicates), refusal.ReasonOf(c.err)))
+	for _, c := range a.Append(calls, a.limits.Queue) {
+		got = append(got, fmt.Sprint(c.Duplicates, refusal.ReasonOf(c.Err)))
 	}
 	if want := []string{"0", "0", "0ID_REUSED", "1", "0QUEUE_FULL", "0", "0QUEUE_FULL"}; !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)

@@ -26,6 +26,8 @@ const (
 const (
 	// MessageServiceSendProcedure is the procedure name of the MessageService's Send RPC.
 	MessageServiceSendProcedure = "/fedrelay.v1.MessageService/Send"
+	// MessageServiceSendManyProcedure is the procedure name of the MessageService's SendMany RPC.
+	MessageServiceSendManyProcedure = "/fedrelay.v1.MessageService/SendMany"
 	// MessageServiceFetchProcedure is the procedure name of the MessageService's Fetch RPC.
 	MessageServiceFetchProcedure = "/fedrelay.v1.MessageService/Fetch"
 	// MessageServiceAckProcedure is the procedure name of the MessageService's Ack RPC.
@@ -42,6 +44,13 @@ var (
 			StreamType: connect.StreamTypeUnary,
 			Schema:     apiv1.File_fedrelay_v1_messages_proto.Services().ByName("MessageService").Methods().ByName("Send"),
 			Procedure:  MessageServiceSendProcedure,
+		}
+	})
+	messageServiceSendManySpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_messages_proto.Services().ByName("MessageService").Methods().ByName("SendMany"),
+			Procedure:  MessageServiceSendManyProcedure,
 		}
 	})
 	messageServiceFetchSpec = sync.OnceValue(func() connect.Spec {
@@ -81,6 +90,9 @@ type MessageServiceClient interface {
 	// call fails and names it; the others keep theirs, and repeating the call is
 	// safe.
 	Send(context.Context, *apiv1.SendRequest) (*apiv1.SendResponse, error)
+	// SendMany does the work of several Sends with one call, and one sync for each
+	// domain. They take effect in order, and each succeeds or fails by itself.
+	SendMany(context.Context, *apiv1.SendManyRequest) (*apiv1.SendManyResponse, error)
 	// Fetch leases messages without removing them. A message that is not
 	// acknowledged before its lease ends is offered again. A lease does not hold
 	// up its lane, so a second offer may come after later messages.
@@ -107,6 +119,9 @@ type MessageServiceHandler interface {
 	// call fails and names it; the others keep theirs, and repeating the call is
 	// safe.
 	Send(context.Context, *apiv1.SendRequest) (*apiv1.SendResponse, error)
+	// SendMany does the work of several Sends with one call, and one sync for each
+	// domain. They take effect in order, and each succeeds or fails by itself.
+	SendMany(context.Context, *apiv1.SendManyRequest) (*apiv1.SendManyResponse, error)
 	// Fetch leases messages without removing them. A message that is not
 	// acknowledged before its lease ends is offered again. A lease does not hold
 	// up its lane, so a second offer may come after later messages.
@@ -126,6 +141,7 @@ func RegisterMessageServiceHandler(server *connect.Server, svc MessageServiceHan
 	adapter := messageServiceHandler{svc: svc}
 	server.Register(
 		connect.Method{Spec: messageServiceSendSpec(), Handler: adapter.send},
+		connect.Method{Spec: messageServiceSendManySpec(), Handler: adapter.sendMany},
 		connect.Method{Spec: messageServiceFetchSpec(), Handler: adapter.fetch},
 		connect.Method{Spec: messageServiceAckSpec(), Handler: adapter.ack},
 		connect.Method{Spec: messageServiceNackSpec(), Handler: adapter.nack},
@@ -138,6 +154,10 @@ type UnimplementedMessageServiceHandler struct{}
 
 func (UnimplementedMessageServiceHandler) Send(context.Context, *apiv1.SendRequest) (*apiv1.SendResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.MessageService.Send is not implemented")
+}
+
+func (UnimplementedMessageServiceHandler) SendMany(context.Context, *apiv1.SendManyRequest) (*apiv1.SendManyResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.MessageService.SendMany is not implemented")
 }
 
 func (UnimplementedMessageServiceHandler) Fetch(context.Context, *apiv1.FetchRequest) (*apiv1.FetchResponse, error) {
@@ -163,6 +183,14 @@ type messageServiceClient struct {
 func (c *messageServiceClient) Send(ctx context.Context, req *apiv1.SendRequest) (*apiv1.SendResponse, error) {
 	var res apiv1.SendResponse
 	if err := c.client.CallUnary(ctx, messageServiceSendSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *messageServiceClient) SendMany(ctx context.Context, req *apiv1.SendManyRequest) (*apiv1.SendManyResponse, error) {
+	var res apiv1.SendManyResponse
+	if err := c.client.CallUnary(ctx, messageServiceSendManySpec(), req, &res); err != nil {
 		return nil, err
 	}
 	return &res, nil
@@ -208,6 +236,18 @@ func (h messageServiceHandler) send(ctx context.Context, _ connect.Spec, stream 
 		return err
 	}
 	res, err := h.svc.Send(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h messageServiceHandler) sendMany(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.SendManyRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.SendMany(ctx, &req)
 	if err != nil {
 		return err
 	}
