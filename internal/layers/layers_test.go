@@ -28,12 +28,13 @@ var allowed = map[string]string{
 	"internal/wire":     "",
 	"relay/apiv1/...":   "relay/apiv1",
 
-	"config":           "conflict internal/tomlfile",
-	"internal/keys":    "internal/host",
-	"internal/history": "internal/keys",
-	"internal/backup":  "internal/keys",
-	"internal/setup":   "config internal/host internal/keys internal/tomlfile",
-	"relay/client":     "relay/apiv1/...",
+	"config":            "conflict internal/tomlfile",
+	"internal/decision": "internal/refusal",
+	"internal/keys":     "internal/host",
+	"internal/history":  "internal/keys",
+	"internal/backup":   "internal/keys",
+	"internal/setup":    "config internal/host internal/keys internal/tomlfile",
+	"relay/client":      "relay/apiv1/...",
 
 	// The rules, and the services. They declare the stores that they need.
 	"queue":            "config internal/history internal/refusal",
@@ -64,7 +65,7 @@ var allowed = map[string]string{
 }
 
 const (
-	basics = "config internal/history internal/host internal/incident internal/keys internal/refusal "
+	basics = "config internal/decision internal/history internal/host internal/incident internal/keys internal/refusal "
 	whole  = basics + "conflict internal/node internal/setup relay/... "
 )
 

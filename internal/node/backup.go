@@ -109,9 +109,7 @@ func (s *storage) backup(ctx context.Context, out io.Writer, storesOf func(group
 	if err := s.backUpFiles(w); err != nil {
 		return err
 	}
-	// The ledgers come last, so that they have every deletion that the
-	// snapshots of their collections show.
-	for _, group := range []string{"", peerStores, collectionStores, ledgerStores} {
+	for _, group := range storeGroups {
 		stores, err := storesOf(group)
 		if err != nil {
 			return err

@@ -39,7 +39,7 @@ func Verify(ctx context.Context, h host.Host, dir string, source Source, scratch
 }
 
 func (s *storage) readBack(ctx context.Context, c *Contents) error {
-	for _, group := range []string{"", peerStores, collectionStores, ledgerStores} {
+	for _, group := range storeGroups {
 		stores, err := s.storesOf(group)
 		if err != nil {
 			return err

@@ -73,8 +73,9 @@ func requireLedger(h host.Host, cfg *config.Relay) error {
 	return nil
 }
 
-// RebuildLedger puts the tombstones of a stopped relay's collections into its
-// ledger, which it makes if need be, and returns their names.
+// RebuildLedger puts a stopped relay's decisions, and the tombstones of its
+// collections, into its ledger, which it makes if need be. It returns the
+// collections' names.
 func RebuildLedger(ctx context.Context, h host.Host, dir string, log *slog.Logger) ([]string, error) {
 	cfg, err := config.LoadSettings(h, dir)
 	if err != nil {
@@ -99,19 +100,22 @@ func (s *storage) secureDeletions(ctx context.Context) error {
 	if err := s.openLocal(); err != nil {
 		return err
 	}
-	_, _, err := s.fillLedger(ctx)
-	return err
+	if _, _, err := s.fillLedger(ctx); err != nil {
+		return err
+	}
+	return s.openDecisions()
 }
 
 // fillLedger checks that the ledger is whole, and adds the tombstones of every
 // collection on disk, configured or not. It returns their names, and apart
 // from any error the refusals of those that are damaged.
 func (s *storage) fillLedger(ctx context.Context) (names []string, damaged, err error) {
-	ledgers, err := s.storesOf(ledgerStores)
-	if err != nil {
+	ledgers, ledgersErr := s.storesOf(ledgerStores)
+	decisions, decisionsErr := s.storesOf(ledgerRoot)
+	if err := errors.Join(ledgersErr, decisionsErr); err != nil {
 		return nil, nil, err
 	}
-	for _, ledger := range ledgers {
+	for _, ledger := range append(ledgers, decisions...) {
 		if err := ledger.Export(func(_, _ []byte) error { return ctx.Err() }); ledger.Err() != nil {
 			return nil, nil, fmt.Errorf("%w; move %s aside and try again, which fills it from the data", err, s.dir(ledger.Subject()))
 		} else if err != nil {

@@ -122,7 +122,7 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 
 	n.server = server.New(server.Config{
 		Messages: mail.New(n.network, waiters), Records: n.records, Admin: admin{Node: n},
-		Token: token, Registry: metrics, Log: n.log, Now: h.Now,
+		Token: token, Operations: n.local, Registry: metrics, Log: n.log, Now: h.Now,
 	})
 	n.closers = append(n.closers, n.server.Close)
 	if listener != nil {

@@ -314,7 +314,7 @@ func (s *storage) finishRestore() error {
 	return h.FS.RemoveAll(filepath.Join(data, unpackingDir))
 }
 
-// mergeLedgers adds the deletions in an unpacked backup to the relay's ledger.
+// mergeLedgers adds the deletions and decisions in an unpacked backup to the relay's ledger.
 func (s *storage) mergeLedgers(dir string) (err error) {
 	// The marks must exist before any store does: see requireLedger.
 	if err := s.engine.Prepare(); err != nil {
@@ -322,6 +322,9 @@ func (s *storage) mergeLedgers(dir string) (err error) {
 	}
 	theirs := unpacked(s.host, dir, s.ring, s.log)
 	defer func() { err = errors.Join(err, theirs.close()) }()
+	if err := s.mergeDecisions(theirs); err != nil {
+		return err
+	}
 	subjects, err := theirs.subjects(ledgerStores)
 	if err != nil {
 		return err

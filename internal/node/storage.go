@@ -12,6 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/decision"
 	"github.com/fedrelay/fedrelay/internal/host"
 	"github.com/fedrelay/fedrelay/internal/incident"
 	"github.com/fedrelay/fedrelay/internal/keys"
@@ -33,6 +34,7 @@ type storage struct {
 	incidents *incident.Log
 	engine    *kv.Engine
 	local     *localstore.Store
+	decisions *decision.Set
 	lock      io.Closer // nil if the caller holds it
 }
 
@@ -66,7 +68,7 @@ func lockStorage(h host.Host, cfg *config.Relay, log *slog.Logger, metrics prome
 	}
 	s := newStorage(h, cfg, ring, log, metrics)
 	s.lock = lock
-	for _, step := range []func() error{s.noticeWipe, s.finishRestore, s.openLocal} {
+	for _, step := range []func() error{s.noticeWipe, s.finishRestore, s.openLocal, s.openDecisions} {
 		if err := step(); err != nil {
 			return nil, errors.Join(err, s.close())
 		}
@@ -112,10 +114,16 @@ const (
 	peerStores       = "peers/"
 	collectionStores = "collections/"
 	ledgerStores     = "ledger/collections/"
+	ledgerRoot       = "ledger/"
+	decisionsSubject = "ledger/decisions"
 )
 
+// storeGroups hold every store that a backup does. The ledgers come last, so
+// that they have every deletion and decision that the other snapshots show.
+var storeGroups = [...]string{"", peerStores, collectionStores, ledgerStores, ledgerRoot}
+
 func (s *storage) dir(subject string) string {
-	if path, ok := strings.CutPrefix(subject, "ledger/"); ok {
+	if path, ok := strings.CutPrefix(subject, ledgerRoot); ok {
 		return filepath.Join(s.config.Paths.Ledger, path)
 	}
 	return filepath.Join(s.config.Paths.Data, subject)
@@ -160,6 +168,6 @@ func validSubject(subject string) bool {
 	case collectionStores, ledgerStores:
 		return config.CheckCollectionName(name) == nil
 	default:
-		return subject == localSubject
+		return subject == localSubject || subject == decisionsSubject
 	}
 }

@@ -32,6 +32,8 @@ type Config struct {
 
 	// Token is what a call over the network must present.
 	Token string
+	// Operations remembers the admin calls that have an operation id.
+	Operations OperationStore
 	// Registry is what /metrics shows. New adds the metrics that follow from
 	// Admin's Status, and those of the API and the process.
 	Registry *prometheus.Registry
@@ -47,6 +49,8 @@ type Server struct {
 	http  *http.Server
 	calls *prometheus.CounterVec
 
+	operations claims
+
 	mu       sync.Mutex // orders running.Add before Close's Wait
 	stopping context.Context
 	stop     context.CancelFunc
@@ -60,7 +64,7 @@ func New(cfg Config) *Server {
 	s.stopping, s.stop = context.WithCancel(context.Background())
 	s.registerMetrics()
 
-	s.rpc = connect.NewServer(s.intercept)
+	s.rpc = connect.NewServer(s.intercept, s.once)
 	apiv1connect.RegisterMessageServiceHandler(s.rpc, cfg.Messages)
 	apiv1connect.RegisterRecordServiceHandler(s.rpc, cfg.Records)
 	apiv1connect.RegisterAdminServiceHandler(s.rpc, cfg.Admin)

@@ -1,5 +1,5 @@
 // Package localstore keeps what is small and changes on its own schedule:
-// incidents, and the links' retry state.
+// incidents, the links' retry state, the outcomes of admin calls, and decisions.
 package localstore
 
 import (

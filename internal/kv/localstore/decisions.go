@@ -1,0 +1,50 @@
+package localstore
+
+import (
+	"github.com/fedrelay/fedrelay/internal/decision"
+	"github.com/fedrelay/fedrelay/internal/keys"
+	"github.com/fedrelay/fedrelay/internal/kv"
+)
+
+const decisionTable = "d" // by keyed hash of kind, subject and name
+
+// Decisions is a [decision.Store]. The ledger's has a store to itself, and its
+// mirror shares the local one.
+type Decisions struct {
+	kv    *kv.Store
+	names *keys.MAC
+}
+
+// NewDecisions returns the decisions in s.
+func NewDecisions(s *kv.Store, ring *keys.Ring) *Decisions {
+	return &Decisions{s, ring.MAC("decisions")}
+}
+
+// Decisions returns every fact. It does not create the store.
+func (d *Decisions) Decisions() (all []decision.Fact, err error) {
+	if exists, err := d.kv.Exists(); err != nil || !exists {
+		return nil, err
+	}
+	err = d.kv.View(func(tx *kv.Tx) error {
+		for _, value := range tx.Scan(kv.Key(decisionTable), kv.PrefixEnd(kv.Key(decisionTable))) {
+			f := tx.Fields(value)
+			all = append(all, decision.Fact{Kind: decision.Kind(f.Text()), Subject: f.Text(), Name: f.Text(), Time: f.Time(), Detail: f.Bytes()})
+		}
+		return nil
+	})
+	return all, err
+}
+
+// AddDecisions durably adds those of the facts that the store lacks.
+func (d *Decisions) AddDecisions(facts []decision.Fact) error {
+	return d.kv.Update(func(tx *kv.Tx) error {
+		for _, f := range facts {
+			sum := d.names.Sum([]byte(f.Kind), []byte(f.Subject), []byte(f.Name))
+			key := append(kv.Key(decisionTable), sum[:]...)
+			if _, ok := tx.Get(key); !ok {
+				tx.Set(key, kv.Row{}.Text(string(f.Kind)).Text(f.Subject).Text(f.Name).Time(f.Time).Bytes(f.Detail))
+			}
+		}
+		return nil
+	})
+}

@@ -1,0 +1,176 @@
+package server
+
+import (
+	"bytes"
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"sync"
+	"time"
+
+	"connectrpc.com/connect/v2"
+	"connectrpc.com/connect/v2/connectproto"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
+	"google.golang.org/protobuf/types/descriptorpb"
+
+	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
+)
+
+const maxOperationIDBytes = 256
+
+// OperationStore remembers the outcomes of admin calls, within bounds of its own.
+type OperationStore interface {
+	// Operation returns nil for an id that it does not remember.
+	Operation(id string, now time.Time) (outcome []byte, err error)
+	// SaveOperation is durable when it returns.
+	SaveOperation(id string, now time.Time, outcome []byte) error
+}
+
+type operationKey struct{}
+
+// OperationID returns the operation id of the admin call that ctx belongs to.
+// It is empty if the caller gave none.
+func OperationID(ctx context.Context) string {
+	id, _ := ctx.Value(operationKey{}).(string)
+	return id
+}
+
+// Caller returns the name of the token that the call was made with.
+func Caller(context.Context) string { return "admin" }
+
+// once runs an admin call that has an operation id one time, and gives a repeat
+// the first answer. A failure is not remembered. Nor is a call that a crash
+// interrupts, so each must still be safe to run again.
+func (s *Server) once(next connect.ServerFunc) connect.ServerFunc {
+	return func(ctx context.Context, spec connect.Spec, stream connect.ServerStream) error {
+		method, ok := spec.Schema.(protoreflect.MethodDescriptor)
+		if !ok || method.Parent().FullName() != apiv1connect.AdminServiceName || spec.StreamType != connect.StreamTypeUnary {
+			return next(ctx, spec, stream)
+		}
+		field := method.Input().Fields().ByName("operation_id")
+		if field == nil {
+			return next(ctx, spec, stream)
+		}
+		call := &heldCall{ServerStream: stream, request: newMessage(method.Input())}
+		if err := stream.Receive(call.request); err != nil {
+			return err
+		}
+		id := call.request.ProtoReflect().Get(field).String()
+		run := func() error { return next(context.WithValue(ctx, operationKey{}, id), spec, call) }
+		if err := s.operate(ctx, id, method, call, run); err != nil {
+			return err
+		}
+		return stream.Send(call.answer)
+	}
+}
+
+// operate leaves the answer in call. What it stores is a digest of the request,
+// followed by the answer.
+func (s *Server) operate(ctx context.Context, id string, method protoreflect.MethodDescriptor, call *heldCall, run func() error) error {
+	switch {
+	case id == "":
+		return run()
+	case len(id) > maxOperationIDBytes:
+		return refusal.Errorf(refusal.Invalid, "operation_id is over %d bytes; use a shorter one", maxOperationIDBytes)
+	}
+	request, err := proto.MarshalOptions{Deterministic: true}.Marshal(call.request)
+	if err != nil {
+		return err
+	}
+	digest := sha256.Sum256(fmt.Appendf(nil, "%q %s %s", Caller(ctx), method.Name(), request))
+
+	release, err := s.operations.claim(ctx, id)
+	if err != nil {
+		return err
+	}
+	defer release()
+	outcome, err := s.cfg.Operations.Operation(id, s.cfg.Now())
+	switch answer, same := bytes.CutPrefix(outcome, digest[:]); {
+	case refusal.ReasonOf(err) == refusal.Quarantined:
+		return run() // Damage is when an operator most needs to act.
+	case err != nil:
+		return err
+	case outcome != nil && !same:
+		return refusal.Errorf(refusal.IDReused, "that operation id was used for another request; give this one an id of its own")
+	case same && holdsSecret(method.Output()):
+		return run()
+	case same:
+		call.answer = newMessage(method.Output())
+		return proto.Unmarshal(answer, call.answer)
+	}
+
+	if err := run(); err != nil {
+		return err
+	}
+	if outcome = digest[:]; !holdsSecret(method.Output()) {
+		if outcome, err = (proto.MarshalOptions{}).MarshalAppend(outcome, call.answer); err != nil {
+			return err
+		}
+	}
+	return s.cfg.Operations.SaveOperation(id, s.cfg.Now(), outcome)
+}
+
+// holdsSecret reports whether an answer has a field marked debug_redact. Such
+// an answer is never stored, and its handler has to recognise a repeat itself.
+func holdsSecret(answer protoreflect.MessageDescriptor) bool {
+	for i := range answer.Fields().Len() {
+		if options, _ := answer.Fields().Get(i).Options().(*descriptorpb.FieldOptions); options.GetDebugRedact() {
+			return true
+		}
+	}
+	return false
+}
+
+func newMessage(schema protoreflect.MessageDescriptor) proto.Message {
+	kind, err := protoregistry.GlobalTypes.FindMessageByName(schema.FullName())
+	if err != nil {
+		panic(err) // Generated code registers every message.
+	}
+	return kind.New().Interface()
+}
+
+// heldCall gives a handler a request that has been read already, and holds its
+// answer back until that is remembered.
+type heldCall struct {
+	connect.ServerStream
+	request, answer proto.Message
+}
+
+func (c *heldCall) Receive(msg any) error {
+	request, ok := msg.(proto.Message)
+	if !ok {
+		return connectproto.ErrNotProtoMessage
+	}
+	proto.Merge(request, c.request)
+	return nil
+}
+
+func (c *heldCall) Send(msg any) error {
+	var ok bool
+	if c.answer, ok = msg.(proto.Message); !ok {
+		return connectproto.ErrNotProtoMessage
+	}
+	return nil
+}
+
+// claims lets one call at a time have each operation id.
+type claims struct{ held sync.Map } // of chan struct{}, closed on release
+
+func (c *claims) claim(ctx context.Context, id string) (release func(), err error) {
+	mine := make(chan struct{})
+	for {
+		other, taken := c.held.LoadOrStore(id, mine)
+		if !taken {
+			return func() { c.held.Delete(id); close(mine) }, nil
+		}
+		released, _ := other.(chan struct{})
+		select {
+		case <-released:
+		case <-ctx.Done():
+			return nil, ctx.Err()
+		}
+	}
+}
