@@ -361,6 +361,7 @@ func (x *VerifyCollectionResponse) GetUnreachable() []string {
 type RecoverCollectionRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Collection    string                 `protobuf:"bytes,1,opt,name=collection,proto3" json:"collection,omitempty"`
+	OperationId   string                 `protobuf:"bytes,2,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -398,6 +399,13 @@ func (*RecoverCollectionRequest) Descriptor() ([]byte, []int) {
 func (x *RecoverCollectionRequest) GetCollection() string {
 	if x != nil {
 		return x.Collection
+	}
+	return ""
+}
+
+func (x *RecoverCollectionRequest) GetOperationId() string {
+	if x != nil {
+		return x.OperationId
 	}
 	return ""
 }
@@ -458,11 +466,12 @@ const file_fedrelay_v1_collections_proto_rawDesc = "" +
 	"\x18VerifyCollectionResponse\x12\x14\n" +
 	"\x05equal\x18\x01 \x03(\tR\x05equal\x12\x1c\n" +
 	"\tdifferent\x18\x02 \x03(\tR\tdifferent\x12 \n" +
-	"\vunreachable\x18\x03 \x03(\tR\vunreachable\":\n" +
+	"\vunreachable\x18\x03 \x03(\tR\vunreachable\"]\n" +
 	"\x18RecoverCollectionRequest\x12\x1e\n" +
 	"\n" +
 	"collection\x18\x01 \x01(\tR\n" +
-	"collection\"\x1b\n" +
+	"collection\x12!\n" +
+	"\foperation_id\x18\x02 \x01(\tR\voperationId\"\x1b\n" +
 	"\x19RecoverCollectionResponseB*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
 
 var (
