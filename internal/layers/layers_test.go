@@ -23,6 +23,7 @@ var allowed = map[string]string{
 	"conflict":          "",
 	"internal/host":     "",
 	"internal/incident": "",
+	"internal/page":     "",
 	"internal/refusal":  "",
 	"internal/tomlfile": "",
 	"internal/wire":     "",
@@ -42,7 +43,7 @@ var allowed = map[string]string{
 	"peers":            basics + "internal/wire queue relay/apiv1",
 	"internal/replica": basics + "conflict internal/wire relay/apiv1/... tombstones",
 	"internal/mail":    basics + "peers queue relay/apiv1",
-	"internal/server":  basics + "internal/wire relay/apiv1/...",
+	"internal/server":  basics + "internal/page internal/wire relay/apiv1/...",
 
 	// The Pebble engine, which only internal/node knows of.
 	"internal/kv":             basics,

@@ -15,6 +15,7 @@ import (
 	"connectrpc.com/connect/v2/connecthttp"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
+	"github.com/fedrelay/fedrelay/internal/page"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
 )
@@ -41,6 +42,7 @@ func (s *Server) newHTTPServer() *http.Server {
 	calls.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) { s.refuse(w, r, errNoSuchCall) })
 
 	mux := http.NewServeMux()
+	page.Mount(mux)
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") })
 	mux.HandleFunc("GET /readyz", s.ready)
 	mux.Handle("GET /metrics", s.authenticate(promhttp.HandlerFor(s.cfg.Registry, promhttp.HandlerOpts{})))
