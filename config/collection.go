@@ -22,13 +22,23 @@ func policies() []string {
 	return names
 }
 
-func (r *Relay) addCollection(name string, f *tomlfile.File) error {
+func (r *Relay) addCollection(name string, f *tomlfile.File) {
 	if err := CheckCollectionName(name); err != nil {
-		return f.Errorf("file name", "%w", err)
+		f.Objectf("file name", "%w", err)
 	}
 	c := DefaultCollection()
 	c.Name = name
-	err := f.Decode(tomlfile.Fields{
+	r.decode(collectionSubjects+name, f, c.fields())
+	c.checkPolicy(f)
+	c.checkMembers(f, r.Domain)
+	c.Owned = c.Owned || c.Policy == appendOnly
+	c.Writers = slices.Compact(slices.Sorted(slices.Values(c.Writers)))
+	c.Readers = slices.Compact(slices.Sorted(slices.Values(c.Readers)))
+	r.Collections[name] = c
+}
+
+func (c *Collection) fields() tomlfile.Fields {
+	return tomlfile.Fields{
 		"policy":           text(&c.Policy, parsePolicy),
 		"merge":            text(&c.Merge, verbatim),
 		"writers":          list(&c.Writers, ParseDomain),
@@ -38,21 +48,7 @@ func (r *Relay) addCollection(name string, f *tomlfile.File) error {
 		"max_bytes":        size(&c.MaxBytes, 1, maxAmount),
 		"dedup_window":     duration(&c.DedupWindow),
 		"recovery_timeout": duration(&c.RecoveryTimeout),
-	})
-	if err != nil {
-		return err
 	}
-	if err := c.checkPolicy(f); err != nil {
-		return err
-	}
-	if err := c.checkMembers(f, r.Domain); err != nil {
-		return err
-	}
-	c.Owned = c.Owned || c.Policy == appendOnly
-	c.Writers = slices.Compact(slices.Sorted(slices.Values(c.Writers)))
-	c.Readers = slices.Compact(slices.Sorted(slices.Values(c.Readers)))
-	r.Collections[name] = c
-	return nil
 }
 
 func parsePolicy(s string) (string, error) {
@@ -62,33 +58,36 @@ func parsePolicy(s string) (string, error) {
 	return s, nil
 }
 
-func (c *Collection) checkPolicy(f *tomlfile.File) error {
+func (c *Collection) checkPolicy(f *tomlfile.File) {
 	switch {
-	case c.Policy == "":
-		return f.Errorf("policy", "is missing, and there is no default; choose one of %s", strings.Join(policies(), ", "))
+	case !f.Has("policy"):
+		f.Objectf("policy", "is missing, and there is no default; choose one of %s", strings.Join(policies(), ", "))
+	case !f.Sound("policy", "merge"):
 	case c.Policy == domainMerge && c.Merge == "":
-		return f.Errorf("merge", "is missing, and %s needs it; choose set, max-map, or one that your program registers", c.Policy)
+		f.Objectf("merge", "is missing, and %s needs it; choose set, max-map, or one that your program registers", c.Policy)
 	case c.Policy != domainMerge && c.Merge != "":
-		return f.Errorf("merge", "has no effect under %s; remove it, or use the policy %s", c.Policy, domainMerge)
-	case c.Policy == appendOnly && c.AllowRecreate:
-		return f.Errorf("allow_recreate", "%s writes each key once; remove this, or choose another policy", c.Policy)
-	case c.Policy == appendOnly && f.Has("owned") && !c.Owned:
-		return f.Errorf("owned", "%s is always owned; remove this, or choose another policy", c.Policy)
+		f.Objectf("merge", "has no effect under %s; remove it, or use the policy %s", c.Policy, domainMerge)
 	}
-	return nil
+	if c.Policy == appendOnly && c.AllowRecreate {
+		f.Objectf("allow_recreate", "%s writes each key once; remove this, or choose another policy", c.Policy)
+	}
+	if c.Policy == appendOnly && f.Has("owned") && f.Sound("owned") && !c.Owned {
+		f.Objectf("owned", "%s is always owned; remove this, or choose another policy", c.Policy)
+	}
 }
 
-func (c *Collection) checkMembers(f *tomlfile.File, self string) error {
-	if len(c.Writers) == 0 {
-		return f.Errorf("writers", "names no domain; list at least one")
+// checkMembers takes an empty self to mean that relay.toml is at fault.
+func (c *Collection) checkMembers(f *tomlfile.File, self string) {
+	switch {
+	case !f.Sound("writers"):
+	case len(c.Writers) == 0:
+		f.Objectf("writers", "names no domain; list at least one")
+	case self != "" && f.Sound("readers") && !slices.Contains(c.Writers, self) && !slices.Contains(c.Readers, self):
+		f.Objectf("writers", "this relay's domain, %s, is not a member; add it to writers or readers", self)
 	}
 	for _, reader := range c.Readers {
 		if slices.Contains(c.Writers, reader) {
-			return f.Errorf("readers", "%s is also a writer; writers read too, so keep it in one list", reader)
+			f.Objectf("readers", "%s is also a writer; writers read too, so keep it in one list", reader)
 		}
 	}
-	if !slices.Contains(c.Writers, self) && !slices.Contains(c.Readers, self) {
-		return f.Errorf("writers", "this relay's domain, %s, is not a member; add it to writers or readers", self)
-	}
-	return nil
 }

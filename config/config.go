@@ -24,7 +24,9 @@ type Relay struct {
 	// Advertise is where peers are told to dial. It is empty for a relay that only dials.
 	Advertise []string
 	// APITLS names the API's PEM files, or is empty.
-	APITLS struct{ Cert, Key string }
+	APITLS KeyPair
+	// LinkTLS is what peers that trust a certificate authority are shown, or is empty.
+	LinkTLS KeyPair
 	// APIPlaintext allows an API without TLS off loopback.
 	APIPlaintext bool
 	// Paths are resolved against Dir.
@@ -36,7 +38,21 @@ type Relay struct {
 	Peers map[string]Peer
 	// Collections is keyed by name.
 	Collections map[string]Collection
+	// PassedOver are the files in peers/ and collections/ that are neither
+	// hidden nor named as configuration is.
+	PassedOver []string
+
+	// defaults is what each peer file starts from.
+	defaults Peer
+	// origins has the file and line of each key that a file sets.
+	origins map[Name]string
 }
+
+// KeyPair names the PEM files of a certificate chain and of its key.
+type KeyPair struct{ Cert, Key string }
+
+// SystemCA is the [Peer.CA] that stands for the machine's own roots.
+const SystemCA = "system"
 
 // Peer is the configuration of the link to one domain, and of its queues.
 type Peer struct {
@@ -44,7 +60,10 @@ type Peer struct {
 	// Addresses are tried in turn. Without any, the peer has to dial.
 	Addresses []string
 	// Keys are the identity keys that prove a connection to be this peer's.
-	Keys    []ed25519.PublicKey
+	Keys []ed25519.PublicKey
+	// CA, in place of Keys, is [SystemCA] or a PEM file of the authorities whose
+	// certificates for Domain prove that.
+	CA      string
 	Queue   Queue
 	Batch   Batch
 	Retry   Retry

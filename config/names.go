@@ -97,8 +97,9 @@ func FormatKey(key ed25519.PublicKey) string {
 	return keyPrefix + base64.RawURLEncoding.EncodeToString(key)
 }
 
-// parseKey does not repeat s in its error, in case a secret was pasted by mistake.
-func parseKey(s string) (ed25519.PublicKey, error) {
+// ParseKey is the reverse of [FormatKey]. It does not repeat s in its error, in
+// case a secret was pasted by mistake.
+func ParseKey(s string) (ed25519.PublicKey, error) {
 	text, ok := strings.CutPrefix(s, keyPrefix)
 	key, err := base64.RawURLEncoding.Strict().DecodeString(text)
 	if !ok || err != nil || len(key) != ed25519.PublicKeySize {

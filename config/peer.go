@@ -2,7 +2,6 @@ package config
 
 import (
 	"crypto/ed25519"
-	"errors"
 	"maps"
 	"math"
 
@@ -17,65 +16,78 @@ type Card struct {
 	Keys      []ed25519.PublicKey
 }
 
-// ParseCard reads a card; errors call it name. Whatever else the text holds is
-// left out, as a peer has no say in the limits that are set on it.
-func ParseCard(name string, text []byte) (Card, error) {
-	f, err := tomlfile.Parse(name, text)
-	if err != nil {
-		return Card{}, err
+// maxKeys bounds the keys that are pinned for one peer.
+const maxKeys = 16
+
+// ParseCard reads a card, in TOML or JSON; errors call it name. Whatever else
+// the text holds is left out, as a peer has no say in the limits that are set
+// on it, nor in which authorities are trusted.
+func ParseCard(name string, text []byte) (_ Card, err error) {
+	f := tomlfile.ParseJSON(name, text)
+	if f == nil {
+		if f, err = tomlfile.Parse(name, text); err != nil {
+			return Card{}, err
+		}
 	}
 	var p Peer
-	if err := f.Pick(p.cardFields()); err != nil {
-		return Card{}, err
-	}
-	return Card{p.Domain, p.Addresses, p.Keys}, p.checkCard(f)
+	f.Pick(p.cardFields())
+	p.checkCard(f, false)
+	return Card{p.Domain, p.Addresses, p.Keys}, f.Err()
 }
 
 // peerLoader adds the files in peers/ to a relay.
 type peerLoader struct {
 	relay     *Relay
-	defaults  Peer
 	keyOwners map[string]string // domain by key
 }
 
-func (l peerLoader) add(name string, f *tomlfile.File) error {
-	r, p := l.relay, l.defaults
+func (l peerLoader) add(name string, f *tomlfile.File) {
+	r, p := l.relay, l.relay.defaults
+	named, _ := ParseDomain(name)
+	r.decode(peerSubjects+named, f, r.peerFields(&p))
+	p.checkCard(f, f.Has("ca"))
+	p.checkTuning(f, "")
+	switch _, twice := r.Peers[p.Domain]; {
+	case p.Domain == "":
+	case named != p.Domain:
+		f.Objectf("domain", "%s is not what the file is called; rename it to %[1]s.toml, or remove it if it is a copy", p.Domain)
+	case p.Domain == r.Domain:
+		f.Objectf("domain", "%s is this relay's own domain; a peer is another relay", p.Domain)
+	case twice:
+		f.Objectf("domain", "%s has another file, with its name spelled differently; keep one", p.Domain)
+	default:
+		// A key is all that tells who is at the other end of a link.
+		for _, key := range p.Keys {
+			if owner, taken := l.keyOwners[string(key)]; taken && owner != p.Domain {
+				f.Objectf("keys", "%s is also the key of %s; each domain needs a key of its own", FormatKey(key), owner)
+			}
+			l.keyOwners[string(key)] = p.Domain
+		}
+		r.Peers[p.Domain] = p
+	}
+}
+
+func (r *Relay) peerFields(p *Peer) tomlfile.Fields {
 	fields := p.cardFields()
 	maps.Copy(fields, p.tuningFields(""))
-	if f.Has("ca") {
-		return f.Errorf("ca", `certificate authorities are not supported; remove this, and pin the keys from the peer's "fedrelay card"`)
-	}
-	if err := f.Decode(fields); err != nil {
-		return err
-	}
-	if err := errors.Join(p.checkCard(f), p.checkTuning(f, "")); err != nil {
-		return err
-	}
-	if named, _ := ParseDomain(name); named != p.Domain {
-		return f.Errorf("domain", "%s is not what the file is called; rename it to %[1]s.toml, or remove it if it is a copy", p.Domain)
-	}
-	if p.Domain == r.Domain {
-		return f.Errorf("domain", "%s is this relay's own domain; a peer is another relay", p.Domain)
-	}
-	if _, twice := r.Peers[p.Domain]; twice {
-		return f.Errorf("domain", "%s has another file, with its name spelled differently; keep one", p.Domain)
-	}
-	// A key is all that tells who is at the other end of a link.
-	for _, key := range p.Keys {
-		if owner, taken := l.keyOwners[string(key)]; taken && owner != p.Domain {
-			return f.Errorf("keys", "%s is also the key of %s; each domain needs a key of its own", FormatKey(key), owner)
+	fields["ca"] = text(&p.CA, func(s string) (string, error) {
+		if s == SystemCA {
+			return s, nil
 		}
-		l.keyOwners[string(key)] = p.Domain
-	}
-	r.Peers[p.Domain] = p
-	return nil
+		path, err := r.resolve(s)
+		if path == SystemCA {
+			path = "./" + path // A file of that name must not come to mean every public authority.
+		}
+		return path, err
+	})
+	return fields
 }
 
 func (p *Peer) cardFields() tomlfile.Fields {
 	return tomlfile.Fields{
 		"domain":    text(&p.Domain, ParseDomain),
 		"addresses": list(&p.Addresses, dialAddress),
-		"keys":      list(&p.Keys, parseKey),
+		"keys":      listOf(&p.Keys, ParseKey, FormatKey),
 	}
 }
 
@@ -103,20 +115,24 @@ func (p *Peer) tuningFields(prefix string) tomlfile.Fields {
 	}
 }
 
-// checkCard lets keys be an empty list, which is how a peer's last key is revoked.
-func (p *Peer) checkCard(f *tomlfile.File) error {
-	switch {
-	case p.Domain == "":
-		return f.Errorf("domain", `is missing; start from what "fedrelay card" prints at the peer`)
-	case !f.Has("keys"):
-		return f.Errorf("keys", `is missing; copy it from what "fedrelay card" prints at the peer`)
+// checkCard lets keys be an empty list, which lets nobody in.
+func (p *Peer) checkCard(f *tomlfile.File, hasCA bool) {
+	if !f.Has("domain") {
+		f.Objectf("domain", `is missing; start from what "fedrelay card" prints at the peer`)
 	}
-	return nil
+	switch {
+	case hasCA && f.Has("keys"):
+		f.Objectf("ca", "is an alternative to keys; pin the keys, or trust an authority, and remove the other line")
+	case !hasCA && !f.Has("keys"):
+		f.Objectf("keys", `is missing; copy it from what "fedrelay card" prints at the peer`)
+	case len(p.Keys) > maxKeys:
+		f.Objectf("keys", "lists %d keys, and the limit is %d; remove those that the peer has retired", len(p.Keys), maxKeys)
+	}
 }
 
-func (p *Peer) checkTuning(f *tomlfile.File, prefix string) error {
-	if p.Retry.Initial > p.Retry.Max {
-		return f.Errorf(prefix+"retry.initial", "%v is above retry.max, %v; lower the one or raise the other", p.Retry.Initial, p.Retry.Max)
+func (p *Peer) checkTuning(f *tomlfile.File, prefix string) {
+	initial, most := prefix+"retry.initial", prefix+"retry.max"
+	if p.Retry.Initial > p.Retry.Max && (f.Has(initial) || f.Has(most)) && f.Sound(initial, most) {
+		f.Objectf(initial, "%v is above retry.max, %v; lower the one or raise the other", p.Retry.Initial, p.Retry.Max)
 	}
-	return nil
 }

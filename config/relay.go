@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -13,38 +14,33 @@ import (
 	"github.com/fedrelay/fedrelay/internal/tomlfile"
 )
 
-// loadRelay also returns the peer that each peer file starts from.
-func loadRelay(files Files, dir string) (*Relay, Peer, error) {
-	f, err := parseFile(files, filepath.Join(dir, "relay.toml"))
+// loadRelay returns what it could read even with an error, unless there is no file.
+func loadRelay(files Files, dir, from string) (*Relay, error) {
+	r := defaultRelay(dir)
+	f, err := parseFile(files, filepath.Join(from, "relay.toml"), filepath.Join(dir, "relay.toml"))
 	if errors.Is(err, fs.ErrNotExist) {
-		err = fmt.Errorf(`no relay in this directory (%w); make one with "fedrelay init", or name another with --dir`, err)
+		return nil, fmt.Errorf(`no relay in this directory (%w); make one with "fedrelay init", or name another with --dir`, err)
+	} else if f == nil {
+		return r, err
 	}
-	if err != nil {
-		return nil, Peer{}, err
-	}
-	r, defaults := defaultRelay(dir), DefaultPeer()
-	fields := r.fields()
-	maps.Copy(fields, defaults.tuningFields("defaults."))
-	if err := f.Decode(fields); err != nil {
-		return nil, Peer{}, err
-	}
-	if err := errors.Join(r.check(f), r.checkPaths(f), defaults.checkTuning(f, "defaults.")); err != nil {
-		return nil, Peer{}, err
-	}
+	r.decode(relaySubject, f, r.fields())
+	r.check(f)
+	r.checkPaths(f)
+	r.defaults.checkTuning(f, defaultsPrefix)
 	switch {
 	case !f.Has("advertise"):
 		r.Advertise = r.defaultAdvertise()
 	case slices.Contains(r.Advertise, nowhere):
 		r.Advertise = nil
 	}
-	return r, defaults, nil
+	return r, f.Err()
 }
 
 // nowhere is what a relay that only dials advertises.
 const nowhere = "none"
 
 func defaultRelay(dir string) *Relay {
-	r := &Relay{Dir: dir, Listen: ":" + linkPort, API: "127.0.0.1:" + apiPort}
+	r := &Relay{Dir: dir, Listen: ":" + linkPort, API: "127.0.0.1:" + apiPort, defaults: DefaultPeer(), origins: map[Name]string{}}
 	r.Paths.Data = filepath.Join(dir, "data")
 	r.Paths.Ledger = filepath.Join(dir, "ledger")
 	r.Paths.IdentityKey = filepath.Join(dir, "keys", "identity.key")
@@ -56,16 +52,28 @@ func defaultRelay(dir string) *Relay {
 }
 
 func (r *Relay) fields() tomlfile.Fields {
-	return tomlfile.Fields{
-		"domain": text(&r.Domain, ParseDomain),
-		"listen": text(&r.Listen, bindAddress(linkPort)),
-		"api":    text(&r.API, bindAddress(apiPort)),
+	fields := r.startFields()
+	maps.Copy(fields, r.defaults.tuningFields(defaultsPrefix))
+	maps.Copy(fields, tomlfile.Fields{
 		"advertise": list(&r.Advertise, func(s string) (string, error) {
 			if s == nowhere {
 				return s, nil
 			}
 			return dialAddress(s)
 		}),
+		"link_tls.cert":    text(&r.LinkTLS.Cert, r.resolve),
+		"link_tls.key":     text(&r.LinkTLS.Key, r.resolve),
+		"storage.min_free": size(&r.Storage.MinFree, 0, maxAmount),
+	})
+	return fields
+}
+
+// startFields are those that a running relay cannot change.
+func (r *Relay) startFields() tomlfile.Fields {
+	return tomlfile.Fields{
+		"domain":             text(&r.Domain, ParseDomain),
+		"listen":             text(&r.Listen, bindAddress(linkPort)),
+		"api":                text(&r.API, bindAddress(apiPort)),
 		"api_plaintext":      flag(&r.APIPlaintext),
 		"api_tls.cert":       text(&r.APITLS.Cert, r.resolve),
 		"api_tls.key":        text(&r.APITLS.Key, r.resolve),
@@ -75,7 +83,6 @@ func (r *Relay) fields() tomlfile.Fields {
 		"paths.master_key":   text(&r.Paths.MasterKey, r.resolve),
 		"paths.keyring":      text(&r.Paths.Keyring, r.resolve),
 		"paths.admin_token":  text(&r.Paths.AdminToken, r.resolve),
-		"storage.min_free":   size(&r.Storage.MinFree, 0, maxAmount),
 	}
 }
 
@@ -91,39 +98,43 @@ func (r *Relay) resolve(path string) (string, error) {
 	return filepath.Join(r.Dir, path), nil
 }
 
-func (r *Relay) check(f *tomlfile.File) error {
+func (r *Relay) check(f *tomlfile.File) {
+	if !f.Has("domain") {
+		f.Objectf("domain", `is missing; add a line such as domain = "a.example"`)
+	}
+	if len(r.Advertise) > 1 && slices.Contains(r.Advertise, nowhere) {
+		f.Objectf("advertise", "has both %q and addresses; keep one or the other", nowhere)
+	}
+	for _, table := range []string{"api_tls", "link_tls"} {
+		if f.Has(table+".cert") != f.Has(table+".key") {
+			f.Objectf(table, "needs both cert and key")
+		}
+	}
 	host, _, _ := net.SplitHostPort(r.API)
 	loopback := strings.EqualFold(host, "localhost") || net.ParseIP(host).IsLoopback()
-	tls := r.APITLS.Cert != ""
-	switch {
-	case r.Domain == "":
-		return f.Errorf("domain", `is missing; add a line such as domain = "a.example"`)
-	case len(r.Advertise) > 1 && slices.Contains(r.Advertise, nowhere):
-		return f.Errorf("advertise", "has both %q and addresses; keep one or the other", nowhere)
-	case tls != (r.APITLS.Key != ""):
-		return f.Errorf("api_tls", "needs both cert and key")
+	switch tls := f.Has("api_tls.cert") || f.Has("api_tls.key"); {
+	case !f.Sound("api", "api_plaintext"):
 	case tls && r.APIPlaintext:
-		return f.Errorf("api_plaintext", "contradicts [api_tls]; remove one of them")
+		f.Objectf("api_plaintext", "contradicts [api_tls]; remove one of them")
 	case !loopback && !tls && !r.APIPlaintext:
-		return f.Errorf("api", "%s is not loopback, so tokens and payloads would cross the network in clear; "+
+		f.Objectf("api", "%s is not loopback, so tokens and payloads would cross the network in clear; "+
 			"set cert and key under [api_tls], or accept that with api_plaintext = true", r.API)
 	}
-	return nil
 }
 
 // checkPaths keeps the ledger apart from the data, as its job is to survive
 // the data being put back.
-func (r *Relay) checkPaths(f *tomlfile.File) error {
+func (r *Relay) checkPaths(f *tomlfile.File) {
 	data, dataErr := filepath.Abs(r.Paths.Data)
 	ledger, ledgerErr := filepath.Abs(r.Paths.Ledger)
-	if err := errors.Join(dataErr, ledgerErr); err != nil {
-		return err
-	}
-	if within(ledger, data) || within(data, ledger) {
-		return f.Errorf("paths.ledger", "overlaps paths.data, so restoring old data would bring back deleted records; "+
+	switch err := cmp.Or(dataErr, ledgerErr); {
+	case !f.Sound("paths.data", "paths.ledger"):
+	case err != nil:
+		f.Objectf("paths", "%w", err)
+	case within(ledger, data) || within(data, ledger):
+		f.Objectf("paths.ledger", "overlaps paths.data, so restoring old data would bring back deleted records; "+
 			"give each a directory of its own")
 	}
-	return nil
 }
 
 func within(path, dir string) bool {

@@ -27,97 +27,141 @@ const (
 
 func verbatim(s string) (string, error) { return s, nil }
 
-func text[T any](to *T, parse func(string) (T, error)) tomlfile.Field {
-	return func(value any) (err error) {
-		s, ok := value.(string)
-		if !ok {
-			return errors.New("must be one text, in quotes")
-		}
-		*to, err = parse(s)
-		return err
+func text(to *string, parse func(string) (string, error)) tomlfile.Field {
+	return tomlfile.Field{
+		Spell: func() string { return strconv.Quote(*to) },
+		Set: func(value any) (err error) {
+			s, ok := value.(string)
+			if !ok {
+				return errors.New("must be one text, in quotes")
+			}
+			*to, err = parse(s)
+			return err
+		},
 	}
 }
 
-// list takes a lone text as a list of one.
-func list[T any](to *[]T, parse func(string) (T, error)) tomlfile.Field {
-	return func(value any) error {
-		items, ok := value.([]any)
-		if !ok {
-			items = []any{value}
-		}
-		*to = nil
-		for _, item := range items {
-			s, ok := item.(string)
+func list[T ~string](to *[]T, parse func(string) (T, error)) tomlfile.Field {
+	return listOf(to, parse, func(item T) string { return string(item) })
+}
+
+// listOf takes a lone text as a list of one.
+func listOf[T any](to *[]T, parse func(string) (T, error), format func(T) string) tomlfile.Field {
+	return tomlfile.Field{
+		Spell: func() string {
+			var texts []string
+			for _, item := range *to {
+				texts = append(texts, format(item))
+			}
+			return tomlfile.List(texts)
+		},
+		Set: func(value any) error {
+			items, ok := value.([]any)
 			if !ok {
-				return errors.New(`must be a list of texts, such as ["a", "b"]`)
+				items = []any{value}
 			}
-			parsed, err := parse(s)
-			if err != nil {
-				return err
+			*to = nil
+			var errs []error
+			for _, item := range items {
+				s, ok := item.(string)
+				if !ok {
+					return errors.New(`must be a list of texts, such as ["a", "b"]`)
+				}
+				if parsed, err := parse(s); err != nil {
+					errs = append(errs, err)
+				} else {
+					*to = append(*to, parsed)
+				}
 			}
-			*to = append(*to, parsed)
-		}
-		return nil
+			return errors.Join(errs...)
+		},
 	}
 }
 
 func flag(to *bool) tomlfile.Field {
-	return func(value any) error {
-		b, ok := value.(bool)
-		if !ok {
-			return errors.New("must be true or false, without quotes")
-		}
-		*to = b
-		return nil
+	return tomlfile.Field{
+		Spell: func() string { return strconv.FormatBool(*to) },
+		Set: func(value any) error {
+			b, ok := value.(bool)
+			if !ok {
+				return errors.New("must be true or false, without quotes")
+			}
+			*to = b
+			return nil
+		},
 	}
 }
 
 func count[T int | int64](to *T, most T) tomlfile.Field {
-	return func(value any) error {
-		n, ok := value.(int64)
-		switch {
-		case !ok:
-			return errors.New("must be a whole number, without quotes")
-		case n < 1:
-			return fmt.Errorf("%d is too small; use at least 1", n)
-		case n > int64(most):
-			return fmt.Errorf("%d is too large; use at most %d", n, most)
-		}
-		*to = T(n)
-		return nil
+	return tomlfile.Field{
+		Spell: func() string { return strconv.FormatInt(int64(*to), 10) },
+		Set: func(value any) error {
+			n, ok := value.(int64)
+			switch {
+			case !ok:
+				return errors.New("must be a whole number, without quotes")
+			case n < 1:
+				return fmt.Errorf("%d is too small; use at least 1", n)
+			case n > int64(most):
+				return fmt.Errorf("%d is too large; use at most %d", n, most)
+			}
+			*to = T(n)
+			return nil
+		},
 	}
 }
 
 func size(to *int64, least, most int64) tomlfile.Field {
-	return func(value any) error {
-		n, ok := value.(int64)
-		// humanize drops commas, and would read 1,5 GB as fifteen.
-		if s, isText := value.(string); isText && !strings.Contains(s, ",") {
-			parsed, err := humanize.ParseBytes(strings.TrimSpace(s))
-			n, ok = int64(min(parsed, math.MaxInt64)), err == nil
-		}
-		switch {
-		case !ok:
-			return fmt.Errorf(`%#v is not a size; write one such as "512KiB", "1.5 GB" or 4096`, value)
-		case n < least:
-			return fmt.Errorf("%#v is too small; use at least %d", value, least)
-		case n > most:
-			return fmt.Errorf("%#v is too large; use at most %s", value, humanize.IBytes(uint64(most)))
-		}
-		*to = n
-		return nil
+	return tomlfile.Field{
+		Spell: func() string { return spellSize(*to) },
+		Set: func(value any) error {
+			n, ok := value.(int64)
+			// humanize drops commas, and would read 1,5 GB as fifteen.
+			if s, isText := value.(string); isText && !strings.Contains(s, ",") {
+				parsed, err := humanize.ParseBytes(strings.TrimSpace(s))
+				n, ok = int64(min(parsed, math.MaxInt64)), err == nil
+			}
+			switch {
+			case !ok:
+				return fmt.Errorf(`%#v is not a size; write one such as "512KiB", "1.5 GB" or 4096`, value)
+			case n < least:
+				return fmt.Errorf("%#v is too small; use at least %d", value, least)
+			case n > most:
+				return fmt.Errorf("%#v is too large; use at most %s", value, humanize.IBytes(uint64(most)))
+			}
+			*to = n
+			return nil
+		},
 	}
 }
 
-func duration(to *time.Duration) tomlfile.Field {
-	return func(value any) error {
-		s, _ := value.(string)
-		d, err := str2duration.ParseDuration(strings.TrimSpace(s))
-		if err != nil || d < time.Millisecond || d > maxDuration {
-			return fmt.Errorf(`%#v is not a duration from 1 ms to 100 years; write one such as "500ms", "90s", "1h30m" or "7d"`, value)
+// spellSize uses a unit only where that is exact.
+func spellSize(n int64) string {
+	for _, rounded := range []string{humanize.IBytes(uint64(n)), humanize.Bytes(uint64(n))} {
+		if back, err := humanize.ParseBytes(rounded); err == nil && back == uint64(n) && n >= 1000 {
+			return strconv.Quote(strings.NewReplacer(".0 ", "", " ", "").Replace(rounded))
 		}
-		*to = d
-		return nil
+	}
+	return strconv.FormatInt(n, 10)
+}
+
+func duration(to *time.Duration) tomlfile.Field {
+	return tomlfile.Field{
+		Spell: func() string {
+			if *to%day == 0 {
+				return fmt.Sprintf(`"%dd"`, *to/day) // Nobody thinks of 30 days as 4w2d.
+			}
+			return strconv.Quote(str2duration.String(*to))
+		},
+		Set: func(value any) error {
+			s, _ := value.(string)
+			d, err := str2duration.ParseDuration(strings.TrimSpace(s))
+			if err != nil || d < time.Millisecond || d > maxDuration {
+				return fmt.Errorf(`%#v is not a duration from 1 ms to 100 years; write one such as "500ms", "90s", "1h30m" or "7d"`, value)
+			}
+			*to = d
+			return nil
+		},
 	}
 }
 

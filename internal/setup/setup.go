@@ -7,11 +7,10 @@ import (
 	"io/fs"
 	"path/filepath"
 	"slices"
-	"strconv"
-	"strings"
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/tomlfile"
 )
 
 // The modes of configuration, which holds no secrets.
@@ -61,10 +60,4 @@ func (o overlay) List(dir string) ([]string, error) {
 }
 
 // List spells texts as a TOML array.
-func List(texts []string) string {
-	quoted := make([]string, len(texts))
-	for i, text := range texts {
-		quoted[i] = strconv.Quote(text)
-	}
-	return "[" + strings.Join(quoted, ", ") + "]"
-}
+func List(texts []string) string { return tomlfile.List(texts) }

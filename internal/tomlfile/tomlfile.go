@@ -8,62 +8,46 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"slices"
 	"strconv"
 	"strings"
 
-	"github.com/pelletier/go-toml/v2"
 	"github.com/pelletier/go-toml/v2/unstable"
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 )
 
-// Field takes the value of one key, as go-toml decodes it: a string, an int64,
-// a bool, a []any and so on.
-type Field func(value any) error
+// maxObjections bounds what is said of one file.
+const maxObjections = 100
 
-// Fields maps dotted keys, such as queue.ttl, to what takes their values.
+// Field is where the value of one key goes.
+type Field struct {
+	// Set takes a value as go-toml decodes it: a string, an int64, a bool, a
+	// []any and so on. It may join several errors.
+	Set func(value any) error
+	// Spell returns the value that the field holds, in TOML.
+	Spell func() string
+}
+
+// Fields maps dotted keys, such as queue.ttl, to their fields.
 type Fields map[string]Field
 
-// File is a parsed file.
+// File is a parsed file, and the objections to it so far.
 type File struct {
-	path   string
-	text   []byte
-	root   map[string]any
-	places map[string]place
+	path       string
+	text       []byte
+	root       map[string]any
+	places     map[string]place
+	objections []objection
 }
 
 // place is where a key is written; start and end enclose key and value.
 type place struct{ line, start, end int }
 
-// Parse parses text. Errors call it path.
-func Parse(path string, text []byte) (*File, error) {
-	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), text)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w; save it as UTF-8", path, err)
-	}
-	f := &File{path: path, text: text, places: map[string]place{}}
-	if err := toml.Unmarshal(text, &f.root); err != nil {
-		return nil, f.syntaxError(err)
-	}
-	f.findKeys()
-	return f, nil
-}
-
-// syntaxError quotes no more of the line than its key: a file given by mistake
-// may hold a secret.
-func (f *File) syntaxError(err error) error {
-	syntax, ok := errors.AsType[*toml.DecodeError](err)
-	if !ok {
-		return fmt.Errorf("%s: %w", f.path, err)
-	}
-	line, _ := syntax.Position()
-	where := fmt.Sprintf("%s:%d", f.path, line)
-	if key, _, ok := bytes.Cut(bytes.Split(f.text, []byte("\n"))[line-1], []byte(" =")); ok {
-		where += ": " + spell(string(bytes.TrimSpace(key)))
-	}
-	return fmt.Errorf(`%s: %s; write each key once, as key = value, with text, sizes and durations in "straight quotes"`,
-		where, strings.TrimPrefix(syntax.Error(), "toml: "))
+// objection is an error in the value of key, or in the syntax of a line.
+type objection struct {
+	key  string
+	line int
+	err  error
 }
 
 func (f *File) findKeys() {
@@ -89,50 +73,90 @@ func (f *File) findKeys() {
 	}
 }
 
-// Decode gives each value to its field, and reports every bad value and every
-// key that has no field.
-func (f *File) Decode(fields Fields) error { return f.decode("", f.root, fields, true) }
+// Decode gives each value to its field, and objects to every bad value and
+// every key that has no field.
+func (f *File) Decode(fields Fields) { f.decode("", f.root, fields, true) }
 
 // Pick is like Decode, but passes over keys that have no field.
-func (f *File) Pick(fields Fields) error { return f.decode("", f.root, fields, false) }
+func (f *File) Pick(fields Fields) { f.decode("", f.root, fields, false) }
 
-func (f *File) decode(prefix string, table map[string]any, fields Fields, strict bool) error {
-	names := slices.SortedFunc(maps.Keys(table), func(a, b string) int {
-		return cmp.Or(cmp.Compare(f.line(join(prefix, a)), f.line(join(prefix, b))), cmp.Compare(a, b))
-	})
-	var errs []error
-	for _, name := range names {
+func (f *File) decode(prefix string, table map[string]any, fields Fields, strict bool) {
+	for _, name := range slices.Sorted(maps.Keys(table)) {
 		key := join(prefix, name)
 		inner, isTable := table[name].(map[string]any)
-		switch field, hasKeys := fields[key], len(fields.under(key)) > 0; {
-		case field != nil:
-			if err := field(table[name]); err != nil {
-				errs = append(errs, f.Errorf(key, "%w", err))
+		field, known := fields[key]
+		switch hasKeys := !known && len(fields.under(key)) > 0; {
+		case !f.Sound(key):
+		case known:
+			for _, err := range split(field.Set(table[name])) {
+				f.Objectf(key, "%w", err)
 			}
 		case hasKeys && isTable:
-			errs = append(errs, f.decode(key, inner, fields, strict))
+			f.decode(key, inner, fields, strict)
 		case hasKeys:
-			errs = append(errs, f.Errorf(key, "must be a table; write [%s] and its keys below that", key))
+			f.Objectf(key, "must be a table; write [%s] and its keys below that", key)
 		case strict:
-			errs = append(errs, f.Errorf(key, "unknown key; %s", fields.hint(prefix, name)))
+			f.Objectf(key, "unknown key; %s", fields.hint(prefix, name))
 		}
+	}
+}
+
+func split(err error) []error {
+	if joined, ok := err.(interface{ Unwrap() []error }); ok {
+		return joined.Unwrap()
+	} else if err != nil {
+		return []error{err}
+	}
+	return nil
+}
+
+// Has reports whether the file sets a key.
+func (f *File) Has(key string) bool {
+	table := f.root
+	for name := range strings.SplitSeq(key, ".") {
+		value, ok := table[name]
+		if !ok {
+			return false
+		}
+		table, _ = value.(map[string]any)
+	}
+	return true
+}
+
+// Sound reports whether there is no objection to any of the keys. A check that
+// asks first does not complain of what only follows from an earlier error.
+func (f *File) Sound(keys ...string) bool {
+	return !slices.ContainsFunc(f.objections, func(o objection) bool { return slices.Contains(keys, o.key) })
+}
+
+// Objectf records an error that names the file, the key and its line.
+func (f *File) Objectf(key, format string, args ...any) {
+	if len(f.objections) < maxObjections {
+		f.objections = append(f.objections, objection{key, f.line(key), fmt.Errorf("%s: %s: %w", f.Where(key), key, fmt.Errorf(format, args...))})
+	}
+}
+
+// Err joins the objections in the order of their lines. What is missing has no
+// line, and comes last.
+func (f *File) Err() error {
+	var errs []error
+	for _, o := range slices.SortedStableFunc(slices.Values(f.objections), func(a, b objection) int {
+		return cmp.Compare(cmp.Or(a.line, math.MaxInt), cmp.Or(b.line, math.MaxInt))
+	}) {
+		errs = append(errs, o.err)
+	}
+	if len(errs) >= maxObjections {
+		errs = append(errs, fmt.Errorf("%s: there may be more errors; check that it is the right file", f.path))
 	}
 	return errors.Join(errs...)
 }
 
-// Has reports whether the file sets a key that is outside any inline table.
-func (f *File) Has(key string) bool {
-	_, ok := f.places[key]
-	return ok
-}
-
-// Errorf returns an error that names the file, the key and its line.
-func (f *File) Errorf(key, format string, args ...any) error {
-	where := f.path
+// Where returns the file's path and, if it has one, the line of a key.
+func (f *File) Where(key string) string {
 	if line := f.line(key); line > 0 {
-		where += ":" + strconv.Itoa(line)
+		return f.path + ":" + strconv.Itoa(line)
 	}
-	return fmt.Errorf("%s: %s: %w", where, key, fmt.Errorf(format, args...))
+	return f.path
 }
 
 // line falls back on the enclosing table, and is 0 if there is none.
@@ -182,7 +206,7 @@ func (fields Fields) under(table string) []string {
 }
 
 func (fields Fields) hint(table, name string) string {
-	if table != "" && fields[name] != nil {
+	if table != "" && fields[name].Set != nil {
 		return "move it above the first [table]"
 	}
 	return "the keys here are " + strings.Join(fields.under(table), ", ")
@@ -201,4 +225,13 @@ func spell(name string) string {
 		return strconv.Quote(name)
 	}
 	return name
+}
+
+// List spells texts as a TOML array.
+func List(texts []string) string {
+	quoted := make([]string, len(texts))
+	for i, text := range texts {
+		quoted[i] = strconv.Quote(text)
+	}
+	return "[" + strings.Join(quoted, ", ") + "]"
 }

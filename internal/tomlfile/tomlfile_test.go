@@ -24,7 +24,10 @@ func FuzzParse(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, text []byte) {
 		file, err := tomlfile.Parse("f", text)
-		if err != nil || file.Decode(tomlfile.Fields{"b.c": func(any) error { return nil }}) != nil {
+		if file == nil {
+			return
+		}
+		if file.Decode(tomlfile.Fields{"b.c": {Set: func(any) error { return nil }}}); err != nil || file.Err() != nil {
 			return
 		}
 		if _, err := tomlfile.Parse("f", file.With(map[string]string{"a": "2"})); err != nil {
