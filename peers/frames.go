@@ -56,7 +56,7 @@ func batchToWire(runs []queue.Run, own queue.Standing) *wire.Batch {
 	for i, r := range runs {
 		batch.Runs[i] = &wire.Run{
 			Mailbox: r.Mailbox, Tenant: r.Tenant, First: stampToWire(r.First), After: stampToWire(r.After),
-			SentAt: r.SentAt.UnixMicro(), TtlMs: uint64(r.TTL.Milliseconds()), Messages: queue.Pack(r.Messages),
+			SentAt: r.SentAt.UnixMicro(), TtlMs: uint64(r.TTL.Milliseconds()), Messages: queue.Pack(r.Messages), Replay: r.Replay,
 		}
 	}
 	return batch
@@ -79,6 +79,7 @@ func batchFromWire(batch *wire.Batch) (in inbound, err error) {
 			Mailbox: r.GetMailbox(), Tenant: r.GetTenant(), First: stampFromWire(r.GetFirst()), After: stampFromWire(r.GetAfter()),
 			SentAt: time.UnixMicro(max(0, min(r.GetSentAt(), maxSentAt))),
 			TTL:    time.Duration(min(r.GetTtlMs(), uint64(maxTTL.Milliseconds()))) * time.Millisecond,
+			Replay: r.GetReplay(),
 		}
 		run.Messages, err = queue.Unpack(r.GetMessages())
 		switch count += len(run.Messages); {

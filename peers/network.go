@@ -37,6 +37,7 @@ type Store interface {
 	queue.Sink
 	queue.Inbox
 	queue.Keeper
+	queue.Curator
 }
 
 // Options is what a network needs.

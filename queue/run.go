@@ -48,6 +48,9 @@ type Run struct {
 	// TTL is what is left of the lifetime, so that clocks need not agree.
 	TTL      time.Duration
 	Messages []Message
+	// Replay says that these were dead letters, which may have arrived before
+	// under other numbers, and longer ago than ids are usually remembered.
+	Replay bool
 }
 
 // Stamp returns the stamp of the i-th message.

@@ -52,7 +52,7 @@ var allowed = map[string]string{
 	"internal/kv/recordstore": basics + "conflict internal/kv internal/replica tombstones",
 
 	"internal/node": basics + "conflict internal/backup internal/kv/... internal/mail internal/replica internal/server " +
-		"internal/setup peers relay/apiv1/... tombstones",
+		"internal/setup peers queue relay/apiv1/... tombstones",
 	"relay":         whole,
 	"internal/demo": whole,
 	"internal/lab":  whole,

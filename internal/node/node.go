@@ -138,6 +138,9 @@ func (n *Node) peerStore(domain string) (peers.Store, error) {
 		return s, nil
 	}
 	s, err := n.openPeer(peerStores + domain)
+	if err == nil {
+		err = n.finishPurges(domain, s)
+	}
 	if err != nil {
 		return nil, err
 	}

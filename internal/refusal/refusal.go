@@ -40,6 +40,7 @@ const (
 const (
 	Expired     Reason = "EXPIRED"
 	Rejected    Reason = "REJECTED"
+	Purged      Reason = "PURGED"
 	MailboxFull Reason = "MAILBOX_FULL"
 )
 

@@ -76,7 +76,12 @@ func (s *Server) operate(ctx context.Context, id string, method protoreflect.Met
 	case len(id) > maxOperationIDBytes:
 		return refusal.Errorf(refusal.Invalid, "operation_id is over %d bytes; use a shorter one", maxOperationIDBytes)
 	}
-	request, err := proto.MarshalOptions{Deterministic: true}.Marshal(call.request)
+	// Whoever repeats a command counts again first, and it is still the same request.
+	meant := proto.Clone(call.request)
+	if asOf := method.Input().Fields().ByName("as_of"); asOf != nil {
+		meant.ProtoReflect().Clear(asOf)
+	}
+	request, err := proto.MarshalOptions{Deterministic: true}.Marshal(meant)
 	if err != nil {
 		return err
 	}

@@ -467,7 +467,9 @@ type Run struct {
 	// What is left of the messages' lifetime.
 	TtlMs uint64 `protobuf:"varint,6,opt,name=ttl_ms,json=ttlMs,proto3" json:"ttl_ms,omitempty"`
 	// From 1 to 1024 packed messages.
-	Messages      []byte `protobuf:"bytes,7,opt,name=messages,proto3" json:"messages,omitempty"`
+	Messages []byte `protobuf:"bytes,7,opt,name=messages,proto3" json:"messages,omitempty"`
+	// The messages were dead letters, and may have arrived long ago under other numbers.
+	Replay        bool `protobuf:"varint,8,opt,name=replay,proto3" json:"replay,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -549,6 +551,13 @@ func (x *Run) GetMessages() []byte {
 		return x.Messages
 	}
 	return nil
+}
+
+func (x *Run) GetReplay() bool {
+	if x != nil {
+		return x.Replay
+	}
+	return false
 }
 
 // Ack answers each batch, in order, once what it took is synced.
@@ -768,7 +777,7 @@ const file_fedrelay_wire_v1_link_proto_rawDesc = "" +
 	"\x05Stamp\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x16\n" +
 	"\x06number\x18\x02 \x01(\x04R\x06number\x12\x10\n" +
-	"\x03tag\x18\x03 \x01(\x06R\x03tag\"\xe1\x01\n" +
+	"\x03tag\x18\x03 \x01(\x06R\x03tag\"\xf9\x01\n" +
 	"\x03Run\x12\x18\n" +
 	"\amailbox\x18\x01 \x01(\tR\amailbox\x12\x16\n" +
 	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12-\n" +
@@ -776,7 +785,8 @@ const file_fedrelay_wire_v1_link_proto_rawDesc = "" +
 	"\x05after\x18\x04 \x01(\v2\x17.fedrelay.wire.v1.StampR\x05after\x12\x17\n" +
 	"\asent_at\x18\x05 \x01(\x03R\x06sentAt\x12\x15\n" +
 	"\x06ttl_ms\x18\x06 \x01(\x04R\x05ttlMs\x12\x1a\n" +
-	"\bmessages\x18\a \x01(\fR\bmessages\"t\n" +
+	"\bmessages\x18\a \x01(\fR\bmessages\x12\x16\n" +
+	"\x06replay\x18\b \x01(\bR\x06replay\"t\n" +
 	"\x03Ack\x125\n" +
 	"\bverdicts\x18\x01 \x03(\v2\x19.fedrelay.wire.v1.VerdictR\bverdicts\x126\n" +
 	"\bstanding\x18\x02 \x01(\v2\x1a.fedrelay.wire.v1.StandingR\bstanding\"\xd2\x01\n" +

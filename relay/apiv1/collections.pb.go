@@ -23,6 +23,7 @@ const (
 
 type GetCollectionRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
+	Collection    string                 `protobuf:"bytes,1,opt,name=collection,proto3" json:"collection,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -57,8 +58,24 @@ func (*GetCollectionRequest) Descriptor() ([]byte, []int) {
 	return file_fedrelay_v1_collections_proto_rawDescGZIP(), []int{0}
 }
 
+func (x *GetCollectionRequest) GetCollection() string {
+	if x != nil {
+		return x.Collection
+	}
+	return ""
+}
+
+// The fields after `status` are the settings in force.
 type GetCollectionResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
+	Status        *CollectionStatus      `protobuf:"bytes,1,opt,name=status,proto3" json:"status,omitempty"`
+	Writers       []string               `protobuf:"bytes,2,rep,name=writers,proto3" json:"writers,omitempty"`
+	Readers       []string               `protobuf:"bytes,3,rep,name=readers,proto3" json:"readers,omitempty"`
+	Owned         bool                   `protobuf:"varint,4,opt,name=owned,proto3" json:"owned,omitempty"`
+	AllowRecreate bool                   `protobuf:"varint,5,opt,name=allow_recreate,json=allowRecreate,proto3" json:"allow_recreate,omitempty"`
+	Merge         string                 `protobuf:"bytes,6,opt,name=merge,proto3" json:"merge,omitempty"`
+	MaxBytes      uint64                 `protobuf:"varint,7,opt,name=max_bytes,json=maxBytes,proto3" json:"max_bytes,omitempty"`
+	Incidents     []*Incident            `protobuf:"bytes,8,rep,name=incidents,proto3" json:"incidents,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -93,9 +110,69 @@ func (*GetCollectionResponse) Descriptor() ([]byte, []int) {
 	return file_fedrelay_v1_collections_proto_rawDescGZIP(), []int{1}
 }
 
+func (x *GetCollectionResponse) GetStatus() *CollectionStatus {
+	if x != nil {
+		return x.Status
+	}
+	return nil
+}
+
+func (x *GetCollectionResponse) GetWriters() []string {
+	if x != nil {
+		return x.Writers
+	}
+	return nil
+}
+
+func (x *GetCollectionResponse) GetReaders() []string {
+	if x != nil {
+		return x.Readers
+	}
+	return nil
+}
+
+func (x *GetCollectionResponse) GetOwned() bool {
+	if x != nil {
+		return x.Owned
+	}
+	return false
+}
+
+func (x *GetCollectionResponse) GetAllowRecreate() bool {
+	if x != nil {
+		return x.AllowRecreate
+	}
+	return false
+}
+
+func (x *GetCollectionResponse) GetMerge() string {
+	if x != nil {
+		return x.Merge
+	}
+	return ""
+}
+
+func (x *GetCollectionResponse) GetMaxBytes() uint64 {
+	if x != nil {
+		return x.MaxBytes
+	}
+	return 0
+}
+
+func (x *GetCollectionResponse) GetIncidents() []*Incident {
+	if x != nil {
+		return x.Incidents
+	}
+	return nil
+}
+
 type RemoveCollectionRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	OperationId   string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	OperationId string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	// It may be one whose file has gone, and whose replica is still on disk.
+	Collection string `protobuf:"bytes,2,opt,name=collection,proto3" json:"collection,omitempty"`
+	// Only say what would be destroyed.
+	DryRun        bool `protobuf:"varint,3,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -137,8 +214,28 @@ func (x *RemoveCollectionRequest) GetOperationId() string {
 	return ""
 }
 
+func (x *RemoveCollectionRequest) GetCollection() string {
+	if x != nil {
+		return x.Collection
+	}
+	return ""
+}
+
+func (x *RemoveCollectionRequest) GetDryRun() bool {
+	if x != nil {
+		return x.DryRun
+	}
+	return false
+}
+
 type RemoveCollectionResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Records   uint64                 `protobuf:"varint,1,opt,name=records,proto3" json:"records,omitempty"`
+	DiskBytes uint64                 `protobuf:"varint,2,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	// The replica is damaged, so `records` is not known.
+	Quarantined bool `protobuf:"varint,3,opt,name=quarantined,proto3" json:"quarantined,omitempty"`
+	// The members that are peers, from which it could be recovered.
+	Members       []string `protobuf:"bytes,4,rep,name=members,proto3" json:"members,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -173,9 +270,41 @@ func (*RemoveCollectionResponse) Descriptor() ([]byte, []int) {
 	return file_fedrelay_v1_collections_proto_rawDescGZIP(), []int{3}
 }
 
+func (x *RemoveCollectionResponse) GetRecords() uint64 {
+	if x != nil {
+		return x.Records
+	}
+	return 0
+}
+
+func (x *RemoveCollectionResponse) GetDiskBytes() uint64 {
+	if x != nil {
+		return x.DiskBytes
+	}
+	return 0
+}
+
+func (x *RemoveCollectionResponse) GetQuarantined() bool {
+	if x != nil {
+		return x.Quarantined
+	}
+	return false
+}
+
+func (x *RemoveCollectionResponse) GetMembers() []string {
+	if x != nil {
+		return x.Members
+	}
+	return nil
+}
+
+// Give an id, or else a kind, a subject or both.
 type ResolveIncidentRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	OperationId   string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	Id            string                 `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
+	Kind          string                 `protobuf:"bytes,3,opt,name=kind,proto3" json:"kind,omitempty"`
+	Subject       string                 `protobuf:"bytes,4,opt,name=subject,proto3" json:"subject,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -217,8 +346,32 @@ func (x *ResolveIncidentRequest) GetOperationId() string {
 	return ""
 }
 
+func (x *ResolveIncidentRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *ResolveIncidentRequest) GetKind() string {
+	if x != nil {
+		return x.Kind
+	}
+	return ""
+}
+
+func (x *ResolveIncidentRequest) GetSubject() string {
+	if x != nil {
+		return x.Subject
+	}
+	return ""
+}
+
 type ResolveIncidentResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Resolved []*Incident            `protobuf:"bytes,1,rep,name=resolved,proto3" json:"resolved,omitempty"`
+	// Those whose cause persists. They stay until it has gone, and then end by themselves.
+	Persisting    []*Incident `protobuf:"bytes,2,rep,name=persisting,proto3" json:"persisting,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -251,6 +404,20 @@ func (x *ResolveIncidentResponse) ProtoReflect() protoreflect.Message {
 // Deprecated: Use ResolveIncidentResponse.ProtoReflect.Descriptor instead.
 func (*ResolveIncidentResponse) Descriptor() ([]byte, []int) {
 	return file_fedrelay_v1_collections_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *ResolveIncidentResponse) GetResolved() []*Incident {
+	if x != nil {
+		return x.Resolved
+	}
+	return nil
+}
+
+func (x *ResolveIncidentResponse) GetPersisting() []*Incident {
+	if x != nil {
+		return x.Persisting
+	}
+	return nil
 }
 
 type VerifyCollectionRequest struct {
@@ -450,15 +617,42 @@ var File_fedrelay_v1_collections_proto protoreflect.FileDescriptor
 
 const file_fedrelay_v1_collections_proto_rawDesc = "" +
 	"\n" +
-	"\x1dfedrelay/v1/collections.proto\x12\vfedrelay.v1\"\x16\n" +
-	"\x14GetCollectionRequest\"\x17\n" +
-	"\x15GetCollectionResponse\"<\n" +
+	"\x1dfedrelay/v1/collections.proto\x12\vfedrelay.v1\x1a\x18fedrelay/v1/status.proto\"6\n" +
+	"\x14GetCollectionRequest\x12\x1e\n" +
+	"\n" +
+	"collection\x18\x01 \x01(\tR\n" +
+	"collection\"\xa7\x02\n" +
+	"\x15GetCollectionResponse\x125\n" +
+	"\x06status\x18\x01 \x01(\v2\x1d.fedrelay.v1.CollectionStatusR\x06status\x12\x18\n" +
+	"\awriters\x18\x02 \x03(\tR\awriters\x12\x18\n" +
+	"\areaders\x18\x03 \x03(\tR\areaders\x12\x14\n" +
+	"\x05owned\x18\x04 \x01(\bR\x05owned\x12%\n" +
+	"\x0eallow_recreate\x18\x05 \x01(\bR\rallowRecreate\x12\x14\n" +
+	"\x05merge\x18\x06 \x01(\tR\x05merge\x12\x1b\n" +
+	"\tmax_bytes\x18\a \x01(\x04R\bmaxBytes\x123\n" +
+	"\tincidents\x18\b \x03(\v2\x15.fedrelay.v1.IncidentR\tincidents\"u\n" +
 	"\x17RemoveCollectionRequest\x12!\n" +
-	"\foperation_id\x18\x01 \x01(\tR\voperationId\"\x1a\n" +
-	"\x18RemoveCollectionResponse\";\n" +
+	"\foperation_id\x18\x01 \x01(\tR\voperationId\x12\x1e\n" +
+	"\n" +
+	"collection\x18\x02 \x01(\tR\n" +
+	"collection\x12\x17\n" +
+	"\adry_run\x18\x03 \x01(\bR\x06dryRun\"\x8f\x01\n" +
+	"\x18RemoveCollectionResponse\x12\x18\n" +
+	"\arecords\x18\x01 \x01(\x04R\arecords\x12\x1d\n" +
+	"\n" +
+	"disk_bytes\x18\x02 \x01(\x04R\tdiskBytes\x12 \n" +
+	"\vquarantined\x18\x03 \x01(\bR\vquarantined\x12\x18\n" +
+	"\amembers\x18\x04 \x03(\tR\amembers\"y\n" +
 	"\x16ResolveIncidentRequest\x12!\n" +
-	"\foperation_id\x18\x01 \x01(\tR\voperationId\"\x19\n" +
-	"\x17ResolveIncidentResponse\"9\n" +
+	"\foperation_id\x18\x01 \x01(\tR\voperationId\x12\x0e\n" +
+	"\x02id\x18\x02 \x01(\tR\x02id\x12\x12\n" +
+	"\x04kind\x18\x03 \x01(\tR\x04kind\x12\x18\n" +
+	"\asubject\x18\x04 \x01(\tR\asubject\"\x83\x01\n" +
+	"\x17ResolveIncidentResponse\x121\n" +
+	"\bresolved\x18\x01 \x03(\v2\x15.fedrelay.v1.IncidentR\bresolved\x125\n" +
+	"\n" +
+	"persisting\x18\x02 \x03(\v2\x15.fedrelay.v1.IncidentR\n" +
+	"persisting\"9\n" +
 	"\x17VerifyCollectionRequest\x12\x1e\n" +
 	"\n" +
 	"collection\x18\x01 \x01(\tR\n" +
@@ -498,13 +692,19 @@ var file_fedrelay_v1_collections_proto_goTypes = []any{
 	(*VerifyCollectionResponse)(nil),  // 7: fedrelay.v1.VerifyCollectionResponse
 	(*RecoverCollectionRequest)(nil),  // 8: fedrelay.v1.RecoverCollectionRequest
 	(*RecoverCollectionResponse)(nil), // 9: fedrelay.v1.RecoverCollectionResponse
+	(*CollectionStatus)(nil),          // 10: fedrelay.v1.CollectionStatus
+	(*Incident)(nil),                  // 11: fedrelay.v1.Incident
 }
 var file_fedrelay_v1_collections_proto_depIdxs = []int32{
-	0, // [0:0] is the sub-list for method output_type
-	0, // [0:0] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	10, // 0: fedrelay.v1.GetCollectionResponse.status:type_name -> fedrelay.v1.CollectionStatus
+	11, // 1: fedrelay.v1.GetCollectionResponse.incidents:type_name -> fedrelay.v1.Incident
+	11, // 2: fedrelay.v1.ResolveIncidentResponse.resolved:type_name -> fedrelay.v1.Incident
+	11, // 3: fedrelay.v1.ResolveIncidentResponse.persisting:type_name -> fedrelay.v1.Incident
+	4,  // [4:4] is the sub-list for method output_type
+	4,  // [4:4] is the sub-list for method input_type
+	4,  // [4:4] is the sub-list for extension type_name
+	4,  // [4:4] is the sub-list for extension extendee
+	0,  // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_fedrelay_v1_collections_proto_init() }
@@ -512,6 +712,7 @@ func file_fedrelay_v1_collections_proto_init() {
 	if File_fedrelay_v1_collections_proto != nil {
 		return
 	}
+	file_fedrelay_v1_status_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

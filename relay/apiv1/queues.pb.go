@@ -9,6 +9,8 @@ package apiv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -21,15 +23,277 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+type Direction int32
+
+const (
+	Direction_DIRECTION_UNSPECIFIED Direction = 0
+	// From this relay to the peer.
+	Direction_DIRECTION_OUTGOING Direction = 1
+	// From the peer to this relay's mailboxes.
+	Direction_DIRECTION_INCOMING Direction = 2
+)
+
+// Enum value maps for Direction.
+var (
+	Direction_name = map[int32]string{
+		0: "DIRECTION_UNSPECIFIED",
+		1: "DIRECTION_OUTGOING",
+		2: "DIRECTION_INCOMING",
+	}
+	Direction_value = map[string]int32{
+		"DIRECTION_UNSPECIFIED": 0,
+		"DIRECTION_OUTGOING":    1,
+		"DIRECTION_INCOMING":    2,
+	}
+)
+
+func (x Direction) Enum() *Direction {
+	p := new(Direction)
+	*p = x
+	return p
+}
+
+func (x Direction) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Direction) Descriptor() protoreflect.EnumDescriptor {
+	return file_fedrelay_v1_queues_proto_enumTypes[0].Descriptor()
+}
+
+func (Direction) Type() protoreflect.EnumType {
+	return &file_fedrelay_v1_queues_proto_enumTypes[0]
+}
+
+func (x Direction) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Direction.Descriptor instead.
+func (Direction) EnumDescriptor() ([]byte, []int) {
+	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{0}
+}
+
+// MessageFilter picks among one peer's messages. What is unset picks any.
+type MessageFilter struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Unset means outgoing for a queue, and both for dead letters.
+	Direction Direction `protobuf:"varint,1,opt,name=direction,proto3,enum=fedrelay.v1.Direction" json:"direction,omitempty"`
+	// A name, or a prefix and then *.
+	Mailbox string `protobuf:"bytes,2,opt,name=mailbox,proto3" json:"mailbox,omitempty"`
+	// The sender's tenant, which for incoming messages is one of the peer's.
+	// Empty is the default one.
+	Tenant *string `protobuf:"bytes,3,opt,name=tenant,proto3,oneof" json:"tenant,omitempty"`
+	// Why a dead letter died, such as EXPIRED.
+	Reason string `protobuf:"bytes,4,opt,name=reason,proto3" json:"reason,omitempty"`
+	// A message's age counts from when it was sent, and a dead letter's from when it died.
+	OlderThan     *durationpb.Duration `protobuf:"bytes,5,opt,name=older_than,json=olderThan,proto3" json:"older_than,omitempty"`
+	NewerThan     *durationpb.Duration `protobuf:"bytes,6,opt,name=newer_than,json=newerThan,proto3" json:"newer_than,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MessageFilter) Reset() {
+	*x = MessageFilter{}
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MessageFilter) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MessageFilter) ProtoMessage() {}
+
+func (x *MessageFilter) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MessageFilter.ProtoReflect.Descriptor instead.
+func (*MessageFilter) Descriptor() ([]byte, []int) {
+	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *MessageFilter) GetDirection() Direction {
+	if x != nil {
+		return x.Direction
+	}
+	return Direction_DIRECTION_UNSPECIFIED
+}
+
+func (x *MessageFilter) GetMailbox() string {
+	if x != nil {
+		return x.Mailbox
+	}
+	return ""
+}
+
+func (x *MessageFilter) GetTenant() string {
+	if x != nil && x.Tenant != nil {
+		return *x.Tenant
+	}
+	return ""
+}
+
+func (x *MessageFilter) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *MessageFilter) GetOlderThan() *durationpb.Duration {
+	if x != nil {
+		return x.OlderThan
+	}
+	return nil
+}
+
+func (x *MessageFilter) GetNewerThan() *durationpb.Duration {
+	if x != nil {
+		return x.NewerThan
+	}
+	return nil
+}
+
+// HeldMessage is a queued message or a dead letter.
+type HeldMessage struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// It has only the id, unless the request asked for content.
+	Message  *Message `protobuf:"bytes,1,opt,name=message,proto3" json:"message,omitempty"`
+	Mailbox  string   `protobuf:"bytes,2,opt,name=mailbox,proto3" json:"mailbox,omitempty"`
+	Incoming bool     `protobuf:"varint,3,opt,name=incoming,proto3" json:"incoming,omitempty"`
+	// The sender's tenant; empty for the default one.
+	Tenant       string                 `protobuf:"bytes,4,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	PayloadBytes uint64                 `protobuf:"varint,5,opt,name=payload_bytes,json=payloadBytes,proto3" json:"payload_bytes,omitempty"`
+	SentAt       *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=sent_at,json=sentAt,proto3" json:"sent_at,omitempty"`
+	// Unset for a dead letter.
+	ExpiresAt *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=expires_at,json=expiresAt,proto3" json:"expires_at,omitempty"`
+	// Set for a dead letter.
+	DiedAt        *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=died_at,json=diedAt,proto3" json:"died_at,omitempty"`
+	Reason        string                 `protobuf:"bytes,9,opt,name=reason,proto3" json:"reason,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HeldMessage) Reset() {
+	*x = HeldMessage{}
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HeldMessage) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HeldMessage) ProtoMessage() {}
+
+func (x *HeldMessage) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HeldMessage.ProtoReflect.Descriptor instead.
+func (*HeldMessage) Descriptor() ([]byte, []int) {
+	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *HeldMessage) GetMessage() *Message {
+	if x != nil {
+		return x.Message
+	}
+	return nil
+}
+
+func (x *HeldMessage) GetMailbox() string {
+	if x != nil {
+		return x.Mailbox
+	}
+	return ""
+}
+
+func (x *HeldMessage) GetIncoming() bool {
+	if x != nil {
+		return x.Incoming
+	}
+	return false
+}
+
+func (x *HeldMessage) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *HeldMessage) GetPayloadBytes() uint64 {
+	if x != nil {
+		return x.PayloadBytes
+	}
+	return 0
+}
+
+func (x *HeldMessage) GetSentAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.SentAt
+	}
+	return nil
+}
+
+func (x *HeldMessage) GetExpiresAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ExpiresAt
+	}
+	return nil
+}
+
+func (x *HeldMessage) GetDiedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.DiedAt
+	}
+	return nil
+}
+
+func (x *HeldMessage) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
 type PeekQueueRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Domain string                 `protobuf:"bytes,1,opt,name=domain,proto3" json:"domain,omitempty"`
+	Filter *MessageFilter         `protobuf:"bytes,2,opt,name=filter,proto3" json:"filter,omitempty"`
+	// Unset means 100, and over 1,000 means 1,000. A page also stops at about 3 MiB.
+	PageSize  uint32 `protobuf:"varint,3,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	PageToken []byte `protobuf:"bytes,4,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	// Include payloads and headers.
+	Content       bool `protobuf:"varint,5,opt,name=content,proto3" json:"content,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PeekQueueRequest) Reset() {
 	*x = PeekQueueRequest{}
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[0]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -41,7 +305,7 @@ func (x *PeekQueueRequest) String() string {
 func (*PeekQueueRequest) ProtoMessage() {}
 
 func (x *PeekQueueRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[0]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -54,18 +318,57 @@ func (x *PeekQueueRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PeekQueueRequest.ProtoReflect.Descriptor instead.
 func (*PeekQueueRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{0}
+	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *PeekQueueRequest) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
+}
+
+func (x *PeekQueueRequest) GetFilter() *MessageFilter {
+	if x != nil {
+		return x.Filter
+	}
+	return nil
+}
+
+func (x *PeekQueueRequest) GetPageSize() uint32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *PeekQueueRequest) GetPageToken() []byte {
+	if x != nil {
+		return x.PageToken
+	}
+	return nil
+}
+
+func (x *PeekQueueRequest) GetContent() bool {
+	if x != nil {
+		return x.Content
+	}
+	return false
 }
 
 type PeekQueueResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Lane by lane, each in its order.
+	Messages []*HeldMessage `protobuf:"bytes,1,rep,name=messages,proto3" json:"messages,omitempty"`
+	// Empty after the last page.
+	NextPageToken []byte `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PeekQueueResponse) Reset() {
 	*x = PeekQueueResponse{}
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[1]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -77,7 +380,7 @@ func (x *PeekQueueResponse) String() string {
 func (*PeekQueueResponse) ProtoMessage() {}
 
 func (x *PeekQueueResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[1]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -90,19 +393,39 @@ func (x *PeekQueueResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PeekQueueResponse.ProtoReflect.Descriptor instead.
 func (*PeekQueueResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{1}
+	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *PeekQueueResponse) GetMessages() []*HeldMessage {
+	if x != nil {
+		return x.Messages
+	}
+	return nil
+}
+
+func (x *PeekQueueResponse) GetNextPageToken() []byte {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return nil
 }
 
 type PurgeQueueRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	OperationId   string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	OperationId string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	Domain      string                 `protobuf:"bytes,2,opt,name=domain,proto3" json:"domain,omitempty"`
+	Filter      *MessageFilter         `protobuf:"bytes,3,opt,name=filter,proto3" json:"filter,omitempty"`
+	// Only count.
+	DryRun bool `protobuf:"varint,4,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	// From a dry run with the same filter: take nothing that it did not count.
+	AsOf          []byte `protobuf:"bytes,5,opt,name=as_of,json=asOf,proto3" json:"as_of,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PurgeQueueRequest) Reset() {
 	*x = PurgeQueueRequest{}
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[2]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -114,7 +437,7 @@ func (x *PurgeQueueRequest) String() string {
 func (*PurgeQueueRequest) ProtoMessage() {}
 
 func (x *PurgeQueueRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[2]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -127,7 +450,7 @@ func (x *PurgeQueueRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeQueueRequest.ProtoReflect.Descriptor instead.
 func (*PurgeQueueRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{2}
+	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *PurgeQueueRequest) GetOperationId() string {
@@ -137,15 +460,48 @@ func (x *PurgeQueueRequest) GetOperationId() string {
 	return ""
 }
 
+func (x *PurgeQueueRequest) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
+}
+
+func (x *PurgeQueueRequest) GetFilter() *MessageFilter {
+	if x != nil {
+		return x.Filter
+	}
+	return nil
+}
+
+func (x *PurgeQueueRequest) GetDryRun() bool {
+	if x != nil {
+		return x.DryRun
+	}
+	return false
+}
+
+func (x *PurgeQueueRequest) GetAsOf() []byte {
+	if x != nil {
+		return x.AsOf
+	}
+	return nil
+}
+
 type PurgeQueueResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Messages uint64                 `protobuf:"varint,1,opt,name=messages,proto3" json:"messages,omitempty"`
+	// As quotas count them.
+	Bytes uint64 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	// Set by a dry run.
+	AsOf          []byte `protobuf:"bytes,3,opt,name=as_of,json=asOf,proto3" json:"as_of,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PurgeQueueResponse) Reset() {
 	*x = PurgeQueueResponse{}
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[3]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -157,7 +513,7 @@ func (x *PurgeQueueResponse) String() string {
 func (*PurgeQueueResponse) ProtoMessage() {}
 
 func (x *PurgeQueueResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[3]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -170,18 +526,45 @@ func (x *PurgeQueueResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeQueueResponse.ProtoReflect.Descriptor instead.
 func (*PurgeQueueResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{3}
+	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{5}
 }
 
+func (x *PurgeQueueResponse) GetMessages() uint64 {
+	if x != nil {
+		return x.Messages
+	}
+	return 0
+}
+
+func (x *PurgeQueueResponse) GetBytes() uint64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+func (x *PurgeQueueResponse) GetAsOf() []byte {
+	if x != nil {
+		return x.AsOf
+	}
+	return nil
+}
+
+// The fields are those of PeekQueueRequest.
 type ListDeadLettersRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
+	Domain        string                 `protobuf:"bytes,1,opt,name=domain,proto3" json:"domain,omitempty"`
+	Filter        *MessageFilter         `protobuf:"bytes,2,opt,name=filter,proto3" json:"filter,omitempty"`
+	PageSize      uint32                 `protobuf:"varint,3,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
+	PageToken     []byte                 `protobuf:"bytes,4,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	Content       bool                   `protobuf:"varint,5,opt,name=content,proto3" json:"content,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListDeadLettersRequest) Reset() {
 	*x = ListDeadLettersRequest{}
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[4]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -193,7 +576,7 @@ func (x *ListDeadLettersRequest) String() string {
 func (*ListDeadLettersRequest) ProtoMessage() {}
 
 func (x *ListDeadLettersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[4]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -206,18 +589,56 @@ func (x *ListDeadLettersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDeadLettersRequest.ProtoReflect.Descriptor instead.
 func (*ListDeadLettersRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{4}
+	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *ListDeadLettersRequest) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
+}
+
+func (x *ListDeadLettersRequest) GetFilter() *MessageFilter {
+	if x != nil {
+		return x.Filter
+	}
+	return nil
+}
+
+func (x *ListDeadLettersRequest) GetPageSize() uint32 {
+	if x != nil {
+		return x.PageSize
+	}
+	return 0
+}
+
+func (x *ListDeadLettersRequest) GetPageToken() []byte {
+	if x != nil {
+		return x.PageToken
+	}
+	return nil
+}
+
+func (x *ListDeadLettersRequest) GetContent() bool {
+	if x != nil {
+		return x.Content
+	}
+	return false
 }
 
 type ListDeadLettersResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In the order in which they died.
+	Messages      []*HeldMessage `protobuf:"bytes,1,rep,name=messages,proto3" json:"messages,omitempty"`
+	NextPageToken []byte         `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListDeadLettersResponse) Reset() {
 	*x = ListDeadLettersResponse{}
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[5]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -229,7 +650,7 @@ func (x *ListDeadLettersResponse) String() string {
 func (*ListDeadLettersResponse) ProtoMessage() {}
 
 func (x *ListDeadLettersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[5]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -242,19 +663,37 @@ func (x *ListDeadLettersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDeadLettersResponse.ProtoReflect.Descriptor instead.
 func (*ListDeadLettersResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{5}
+	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *ListDeadLettersResponse) GetMessages() []*HeldMessage {
+	if x != nil {
+		return x.Messages
+	}
+	return nil
+}
+
+func (x *ListDeadLettersResponse) GetNextPageToken() []byte {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return nil
 }
 
 type ReplayDeadLettersRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	OperationId   string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	OperationId string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	Domain      string                 `protobuf:"bytes,2,opt,name=domain,proto3" json:"domain,omitempty"`
+	Filter      *MessageFilter         `protobuf:"bytes,3,opt,name=filter,proto3" json:"filter,omitempty"`
+	// Their new lifetime. Unset means the peer's `queue.ttl`.
+	Ttl           *durationpb.Duration `protobuf:"bytes,4,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ReplayDeadLettersRequest) Reset() {
 	*x = ReplayDeadLettersRequest{}
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[6]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -266,7 +705,7 @@ func (x *ReplayDeadLettersRequest) String() string {
 func (*ReplayDeadLettersRequest) ProtoMessage() {}
 
 func (x *ReplayDeadLettersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[6]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -279,7 +718,7 @@ func (x *ReplayDeadLettersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplayDeadLettersRequest.ProtoReflect.Descriptor instead.
 func (*ReplayDeadLettersRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{6}
+	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ReplayDeadLettersRequest) GetOperationId() string {
@@ -289,15 +728,41 @@ func (x *ReplayDeadLettersRequest) GetOperationId() string {
 	return ""
 }
 
+func (x *ReplayDeadLettersRequest) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
+}
+
+func (x *ReplayDeadLettersRequest) GetFilter() *MessageFilter {
+	if x != nil {
+		return x.Filter
+	}
+	return nil
+}
+
+func (x *ReplayDeadLettersRequest) GetTtl() *durationpb.Duration {
+	if x != nil {
+		return x.Ttl
+	}
+	return nil
+}
+
 type ReplayDeadLettersResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Replayed uint64                 `protobuf:"varint,1,opt,name=replayed,proto3" json:"replayed,omitempty"`
+	// Those that had no room, and are still dead letters.
+	Left uint64 `protobuf:"varint,2,opt,name=left,proto3" json:"left,omitempty"`
+	// Why, such as QUEUE_FULL, MAILBOX_FULL or DISK_FULL.
+	Reason        string `protobuf:"bytes,3,opt,name=reason,proto3" json:"reason,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ReplayDeadLettersResponse) Reset() {
 	*x = ReplayDeadLettersResponse{}
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[7]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -309,7 +774,7 @@ func (x *ReplayDeadLettersResponse) String() string {
 func (*ReplayDeadLettersResponse) ProtoMessage() {}
 
 func (x *ReplayDeadLettersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[7]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -322,19 +787,45 @@ func (x *ReplayDeadLettersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReplayDeadLettersResponse.ProtoReflect.Descriptor instead.
 func (*ReplayDeadLettersResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{7}
+	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{9}
 }
 
+func (x *ReplayDeadLettersResponse) GetReplayed() uint64 {
+	if x != nil {
+		return x.Replayed
+	}
+	return 0
+}
+
+func (x *ReplayDeadLettersResponse) GetLeft() uint64 {
+	if x != nil {
+		return x.Left
+	}
+	return 0
+}
+
+func (x *ReplayDeadLettersResponse) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+// The fields are those of PurgeQueueRequest.
 type PurgeDeadLettersRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	OperationId   string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	Domain        string                 `protobuf:"bytes,2,opt,name=domain,proto3" json:"domain,omitempty"`
+	Filter        *MessageFilter         `protobuf:"bytes,3,opt,name=filter,proto3" json:"filter,omitempty"`
+	DryRun        bool                   `protobuf:"varint,4,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	AsOf          []byte                 `protobuf:"bytes,5,opt,name=as_of,json=asOf,proto3" json:"as_of,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PurgeDeadLettersRequest) Reset() {
 	*x = PurgeDeadLettersRequest{}
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[8]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -346,7 +837,7 @@ func (x *PurgeDeadLettersRequest) String() string {
 func (*PurgeDeadLettersRequest) ProtoMessage() {}
 
 func (x *PurgeDeadLettersRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[8]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -359,7 +850,7 @@ func (x *PurgeDeadLettersRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeDeadLettersRequest.ProtoReflect.Descriptor instead.
 func (*PurgeDeadLettersRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{8}
+	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *PurgeDeadLettersRequest) GetOperationId() string {
@@ -369,15 +860,46 @@ func (x *PurgeDeadLettersRequest) GetOperationId() string {
 	return ""
 }
 
+func (x *PurgeDeadLettersRequest) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
+}
+
+func (x *PurgeDeadLettersRequest) GetFilter() *MessageFilter {
+	if x != nil {
+		return x.Filter
+	}
+	return nil
+}
+
+func (x *PurgeDeadLettersRequest) GetDryRun() bool {
+	if x != nil {
+		return x.DryRun
+	}
+	return false
+}
+
+func (x *PurgeDeadLettersRequest) GetAsOf() []byte {
+	if x != nil {
+		return x.AsOf
+	}
+	return nil
+}
+
 type PurgeDeadLettersResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
+	Messages      uint64                 `protobuf:"varint,1,opt,name=messages,proto3" json:"messages,omitempty"`
+	Bytes         uint64                 `protobuf:"varint,2,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	AsOf          []byte                 `protobuf:"bytes,3,opt,name=as_of,json=asOf,proto3" json:"as_of,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PurgeDeadLettersResponse) Reset() {
 	*x = PurgeDeadLettersResponse{}
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[9]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -389,7 +911,7 @@ func (x *PurgeDeadLettersResponse) String() string {
 func (*PurgeDeadLettersResponse) ProtoMessage() {}
 
 func (x *PurgeDeadLettersResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[9]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -402,19 +924,44 @@ func (x *PurgeDeadLettersResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PurgeDeadLettersResponse.ProtoReflect.Descriptor instead.
 func (*PurgeDeadLettersResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{9}
+	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *PurgeDeadLettersResponse) GetMessages() uint64 {
+	if x != nil {
+		return x.Messages
+	}
+	return 0
+}
+
+func (x *PurgeDeadLettersResponse) GetBytes() uint64 {
+	if x != nil {
+		return x.Bytes
+	}
+	return 0
+}
+
+func (x *PurgeDeadLettersResponse) GetAsOf() []byte {
+	if x != nil {
+		return x.AsOf
+	}
+	return nil
 }
 
 type RemovePeerRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	OperationId   string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	OperationId string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	// It may be one whose file has gone, and whose store is still on disk.
+	Domain string `protobuf:"bytes,2,opt,name=domain,proto3" json:"domain,omitempty"`
+	// Only say what would be destroyed.
+	DryRun        bool `protobuf:"varint,3,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RemovePeerRequest) Reset() {
 	*x = RemovePeerRequest{}
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[10]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -426,7 +973,7 @@ func (x *RemovePeerRequest) String() string {
 func (*RemovePeerRequest) ProtoMessage() {}
 
 func (x *RemovePeerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[10]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -439,7 +986,7 @@ func (x *RemovePeerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemovePeerRequest.ProtoReflect.Descriptor instead.
 func (*RemovePeerRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{10}
+	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *RemovePeerRequest) GetOperationId() string {
@@ -449,15 +996,37 @@ func (x *RemovePeerRequest) GetOperationId() string {
 	return ""
 }
 
+func (x *RemovePeerRequest) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
+}
+
+func (x *RemovePeerRequest) GetDryRun() bool {
+	if x != nil {
+		return x.DryRun
+	}
+	return false
+}
+
 type RemovePeerResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	Queued      uint64                 `protobuf:"varint,1,opt,name=queued,proto3" json:"queued,omitempty"`
+	Inbox       uint64                 `protobuf:"varint,2,opt,name=inbox,proto3" json:"inbox,omitempty"`
+	DeadLetters uint64                 `protobuf:"varint,3,opt,name=dead_letters,json=deadLetters,proto3" json:"dead_letters,omitempty"`
+	DiskBytes   uint64                 `protobuf:"varint,4,opt,name=disk_bytes,json=diskBytes,proto3" json:"disk_bytes,omitempty"`
+	// The store is damaged, so the counts may be wrong.
+	Quarantined bool `protobuf:"varint,5,opt,name=quarantined,proto3" json:"quarantined,omitempty"`
+	// Why the peer's file could not be removed, if so. The relay ignores it.
+	FileError     string `protobuf:"bytes,6,opt,name=file_error,json=fileError,proto3" json:"file_error,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RemovePeerResponse) Reset() {
 	*x = RemovePeerResponse{}
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[11]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -469,7 +1038,7 @@ func (x *RemovePeerResponse) String() string {
 func (*RemovePeerResponse) ProtoMessage() {}
 
 func (x *RemovePeerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_queues_proto_msgTypes[11]
+	mi := &file_fedrelay_v1_queues_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -482,30 +1051,143 @@ func (x *RemovePeerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemovePeerResponse.ProtoReflect.Descriptor instead.
 func (*RemovePeerResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{11}
+	return file_fedrelay_v1_queues_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *RemovePeerResponse) GetQueued() uint64 {
+	if x != nil {
+		return x.Queued
+	}
+	return 0
+}
+
+func (x *RemovePeerResponse) GetInbox() uint64 {
+	if x != nil {
+		return x.Inbox
+	}
+	return 0
+}
+
+func (x *RemovePeerResponse) GetDeadLetters() uint64 {
+	if x != nil {
+		return x.DeadLetters
+	}
+	return 0
+}
+
+func (x *RemovePeerResponse) GetDiskBytes() uint64 {
+	if x != nil {
+		return x.DiskBytes
+	}
+	return 0
+}
+
+func (x *RemovePeerResponse) GetQuarantined() bool {
+	if x != nil {
+		return x.Quarantined
+	}
+	return false
+}
+
+func (x *RemovePeerResponse) GetFileError() string {
+	if x != nil {
+		return x.FileError
+	}
+	return ""
 }
 
 var File_fedrelay_v1_queues_proto protoreflect.FileDescriptor
 
 const file_fedrelay_v1_queues_proto_rawDesc = "" +
 	"\n" +
-	"\x18fedrelay/v1/queues.proto\x12\vfedrelay.v1\"\x12\n" +
-	"\x10PeekQueueRequest\"\x13\n" +
-	"\x11PeekQueueResponse\"6\n" +
+	"\x18fedrelay/v1/queues.proto\x12\vfedrelay.v1\x1a\x1afedrelay/v1/messages.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x93\x02\n" +
+	"\rMessageFilter\x124\n" +
+	"\tdirection\x18\x01 \x01(\x0e2\x16.fedrelay.v1.DirectionR\tdirection\x12\x18\n" +
+	"\amailbox\x18\x02 \x01(\tR\amailbox\x12\x1b\n" +
+	"\x06tenant\x18\x03 \x01(\tH\x00R\x06tenant\x88\x01\x01\x12\x16\n" +
+	"\x06reason\x18\x04 \x01(\tR\x06reason\x128\n" +
+	"\n" +
+	"older_than\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\tolderThan\x128\n" +
+	"\n" +
+	"newer_than\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\tnewerThanB\t\n" +
+	"\a_tenant\"\xed\x02\n" +
+	"\vHeldMessage\x12.\n" +
+	"\amessage\x18\x01 \x01(\v2\x14.fedrelay.v1.MessageR\amessage\x12\x18\n" +
+	"\amailbox\x18\x02 \x01(\tR\amailbox\x12\x1a\n" +
+	"\bincoming\x18\x03 \x01(\bR\bincoming\x12\x16\n" +
+	"\x06tenant\x18\x04 \x01(\tR\x06tenant\x12#\n" +
+	"\rpayload_bytes\x18\x05 \x01(\x04R\fpayloadBytes\x123\n" +
+	"\asent_at\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\x06sentAt\x129\n" +
+	"\n" +
+	"expires_at\x18\a \x01(\v2\x1a.google.protobuf.TimestampR\texpiresAt\x123\n" +
+	"\adied_at\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\x06diedAt\x12\x16\n" +
+	"\x06reason\x18\t \x01(\tR\x06reason\"\xb4\x01\n" +
+	"\x10PeekQueueRequest\x12\x16\n" +
+	"\x06domain\x18\x01 \x01(\tR\x06domain\x122\n" +
+	"\x06filter\x18\x02 \x01(\v2\x1a.fedrelay.v1.MessageFilterR\x06filter\x12\x1b\n" +
+	"\tpage_size\x18\x03 \x01(\rR\bpageSize\x12\x1d\n" +
+	"\n" +
+	"page_token\x18\x04 \x01(\fR\tpageToken\x12\x18\n" +
+	"\acontent\x18\x05 \x01(\bR\acontent\"q\n" +
+	"\x11PeekQueueResponse\x124\n" +
+	"\bmessages\x18\x01 \x03(\v2\x18.fedrelay.v1.HeldMessageR\bmessages\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\fR\rnextPageToken\"\xb0\x01\n" +
 	"\x11PurgeQueueRequest\x12!\n" +
-	"\foperation_id\x18\x01 \x01(\tR\voperationId\"\x14\n" +
-	"\x12PurgeQueueResponse\"\x18\n" +
-	"\x16ListDeadLettersRequest\"\x19\n" +
-	"\x17ListDeadLettersResponse\"=\n" +
+	"\foperation_id\x18\x01 \x01(\tR\voperationId\x12\x16\n" +
+	"\x06domain\x18\x02 \x01(\tR\x06domain\x122\n" +
+	"\x06filter\x18\x03 \x01(\v2\x1a.fedrelay.v1.MessageFilterR\x06filter\x12\x17\n" +
+	"\adry_run\x18\x04 \x01(\bR\x06dryRun\x12\x13\n" +
+	"\x05as_of\x18\x05 \x01(\fR\x04asOf\"[\n" +
+	"\x12PurgeQueueResponse\x12\x1a\n" +
+	"\bmessages\x18\x01 \x01(\x04R\bmessages\x12\x14\n" +
+	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\x12\x13\n" +
+	"\x05as_of\x18\x03 \x01(\fR\x04asOf\"\xba\x01\n" +
+	"\x16ListDeadLettersRequest\x12\x16\n" +
+	"\x06domain\x18\x01 \x01(\tR\x06domain\x122\n" +
+	"\x06filter\x18\x02 \x01(\v2\x1a.fedrelay.v1.MessageFilterR\x06filter\x12\x1b\n" +
+	"\tpage_size\x18\x03 \x01(\rR\bpageSize\x12\x1d\n" +
+	"\n" +
+	"page_token\x18\x04 \x01(\fR\tpageToken\x12\x18\n" +
+	"\acontent\x18\x05 \x01(\bR\acontent\"w\n" +
+	"\x17ListDeadLettersResponse\x124\n" +
+	"\bmessages\x18\x01 \x03(\v2\x18.fedrelay.v1.HeldMessageR\bmessages\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\fR\rnextPageToken\"\xb6\x01\n" +
 	"\x18ReplayDeadLettersRequest\x12!\n" +
-	"\foperation_id\x18\x01 \x01(\tR\voperationId\"\x1b\n" +
-	"\x19ReplayDeadLettersResponse\"<\n" +
+	"\foperation_id\x18\x01 \x01(\tR\voperationId\x12\x16\n" +
+	"\x06domain\x18\x02 \x01(\tR\x06domain\x122\n" +
+	"\x06filter\x18\x03 \x01(\v2\x1a.fedrelay.v1.MessageFilterR\x06filter\x12+\n" +
+	"\x03ttl\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\"c\n" +
+	"\x19ReplayDeadLettersResponse\x12\x1a\n" +
+	"\breplayed\x18\x01 \x01(\x04R\breplayed\x12\x12\n" +
+	"\x04left\x18\x02 \x01(\x04R\x04left\x12\x16\n" +
+	"\x06reason\x18\x03 \x01(\tR\x06reason\"\xb6\x01\n" +
 	"\x17PurgeDeadLettersRequest\x12!\n" +
-	"\foperation_id\x18\x01 \x01(\tR\voperationId\"\x1a\n" +
-	"\x18PurgeDeadLettersResponse\"6\n" +
+	"\foperation_id\x18\x01 \x01(\tR\voperationId\x12\x16\n" +
+	"\x06domain\x18\x02 \x01(\tR\x06domain\x122\n" +
+	"\x06filter\x18\x03 \x01(\v2\x1a.fedrelay.v1.MessageFilterR\x06filter\x12\x17\n" +
+	"\adry_run\x18\x04 \x01(\bR\x06dryRun\x12\x13\n" +
+	"\x05as_of\x18\x05 \x01(\fR\x04asOf\"a\n" +
+	"\x18PurgeDeadLettersResponse\x12\x1a\n" +
+	"\bmessages\x18\x01 \x01(\x04R\bmessages\x12\x14\n" +
+	"\x05bytes\x18\x02 \x01(\x04R\x05bytes\x12\x13\n" +
+	"\x05as_of\x18\x03 \x01(\fR\x04asOf\"g\n" +
 	"\x11RemovePeerRequest\x12!\n" +
-	"\foperation_id\x18\x01 \x01(\tR\voperationId\"\x14\n" +
-	"\x12RemovePeerResponseB*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
+	"\foperation_id\x18\x01 \x01(\tR\voperationId\x12\x16\n" +
+	"\x06domain\x18\x02 \x01(\tR\x06domain\x12\x17\n" +
+	"\adry_run\x18\x03 \x01(\bR\x06dryRun\"\xc5\x01\n" +
+	"\x12RemovePeerResponse\x12\x16\n" +
+	"\x06queued\x18\x01 \x01(\x04R\x06queued\x12\x14\n" +
+	"\x05inbox\x18\x02 \x01(\x04R\x05inbox\x12!\n" +
+	"\fdead_letters\x18\x03 \x01(\x04R\vdeadLetters\x12\x1d\n" +
+	"\n" +
+	"disk_bytes\x18\x04 \x01(\x04R\tdiskBytes\x12 \n" +
+	"\vquarantined\x18\x05 \x01(\bR\vquarantined\x12\x1d\n" +
+	"\n" +
+	"file_error\x18\x06 \x01(\tR\tfileError*V\n" +
+	"\tDirection\x12\x19\n" +
+	"\x15DIRECTION_UNSPECIFIED\x10\x00\x12\x16\n" +
+	"\x12DIRECTION_OUTGOING\x10\x01\x12\x16\n" +
+	"\x12DIRECTION_INCOMING\x10\x02B*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
 
 var (
 	file_fedrelay_v1_queues_proto_rawDescOnce sync.Once
@@ -519,27 +1201,49 @@ func file_fedrelay_v1_queues_proto_rawDescGZIP() []byte {
 	return file_fedrelay_v1_queues_proto_rawDescData
 }
 
-var file_fedrelay_v1_queues_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
+var file_fedrelay_v1_queues_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
+var file_fedrelay_v1_queues_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_fedrelay_v1_queues_proto_goTypes = []any{
-	(*PeekQueueRequest)(nil),          // 0: fedrelay.v1.PeekQueueRequest
-	(*PeekQueueResponse)(nil),         // 1: fedrelay.v1.PeekQueueResponse
-	(*PurgeQueueRequest)(nil),         // 2: fedrelay.v1.PurgeQueueRequest
-	(*PurgeQueueResponse)(nil),        // 3: fedrelay.v1.PurgeQueueResponse
-	(*ListDeadLettersRequest)(nil),    // 4: fedrelay.v1.ListDeadLettersRequest
-	(*ListDeadLettersResponse)(nil),   // 5: fedrelay.v1.ListDeadLettersResponse
-	(*ReplayDeadLettersRequest)(nil),  // 6: fedrelay.v1.ReplayDeadLettersRequest
-	(*ReplayDeadLettersResponse)(nil), // 7: fedrelay.v1.ReplayDeadLettersResponse
-	(*PurgeDeadLettersRequest)(nil),   // 8: fedrelay.v1.PurgeDeadLettersRequest
-	(*PurgeDeadLettersResponse)(nil),  // 9: fedrelay.v1.PurgeDeadLettersResponse
-	(*RemovePeerRequest)(nil),         // 10: fedrelay.v1.RemovePeerRequest
-	(*RemovePeerResponse)(nil),        // 11: fedrelay.v1.RemovePeerResponse
+	(Direction)(0),                    // 0: fedrelay.v1.Direction
+	(*MessageFilter)(nil),             // 1: fedrelay.v1.MessageFilter
+	(*HeldMessage)(nil),               // 2: fedrelay.v1.HeldMessage
+	(*PeekQueueRequest)(nil),          // 3: fedrelay.v1.PeekQueueRequest
+	(*PeekQueueResponse)(nil),         // 4: fedrelay.v1.PeekQueueResponse
+	(*PurgeQueueRequest)(nil),         // 5: fedrelay.v1.PurgeQueueRequest
+	(*PurgeQueueResponse)(nil),        // 6: fedrelay.v1.PurgeQueueResponse
+	(*ListDeadLettersRequest)(nil),    // 7: fedrelay.v1.ListDeadLettersRequest
+	(*ListDeadLettersResponse)(nil),   // 8: fedrelay.v1.ListDeadLettersResponse
+	(*ReplayDeadLettersRequest)(nil),  // 9: fedrelay.v1.ReplayDeadLettersRequest
+	(*ReplayDeadLettersResponse)(nil), // 10: fedrelay.v1.ReplayDeadLettersResponse
+	(*PurgeDeadLettersRequest)(nil),   // 11: fedrelay.v1.PurgeDeadLettersRequest
+	(*PurgeDeadLettersResponse)(nil),  // 12: fedrelay.v1.PurgeDeadLettersResponse
+	(*RemovePeerRequest)(nil),         // 13: fedrelay.v1.RemovePeerRequest
+	(*RemovePeerResponse)(nil),        // 14: fedrelay.v1.RemovePeerResponse
+	(*durationpb.Duration)(nil),       // 15: google.protobuf.Duration
+	(*Message)(nil),                   // 16: fedrelay.v1.Message
+	(*timestamppb.Timestamp)(nil),     // 17: google.protobuf.Timestamp
 }
 var file_fedrelay_v1_queues_proto_depIdxs = []int32{
-	0, // [0:0] is the sub-list for method output_type
-	0, // [0:0] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	0,  // 0: fedrelay.v1.MessageFilter.direction:type_name -> fedrelay.v1.Direction
+	15, // 1: fedrelay.v1.MessageFilter.older_than:type_name -> google.protobuf.Duration
+	15, // 2: fedrelay.v1.MessageFilter.newer_than:type_name -> google.protobuf.Duration
+	16, // 3: fedrelay.v1.HeldMessage.message:type_name -> fedrelay.v1.Message
+	17, // 4: fedrelay.v1.HeldMessage.sent_at:type_name -> google.protobuf.Timestamp
+	17, // 5: fedrelay.v1.HeldMessage.expires_at:type_name -> google.protobuf.Timestamp
+	17, // 6: fedrelay.v1.HeldMessage.died_at:type_name -> google.protobuf.Timestamp
+	1,  // 7: fedrelay.v1.PeekQueueRequest.filter:type_name -> fedrelay.v1.MessageFilter
+	2,  // 8: fedrelay.v1.PeekQueueResponse.messages:type_name -> fedrelay.v1.HeldMessage
+	1,  // 9: fedrelay.v1.PurgeQueueRequest.filter:type_name -> fedrelay.v1.MessageFilter
+	1,  // 10: fedrelay.v1.ListDeadLettersRequest.filter:type_name -> fedrelay.v1.MessageFilter
+	2,  // 11: fedrelay.v1.ListDeadLettersResponse.messages:type_name -> fedrelay.v1.HeldMessage
+	1,  // 12: fedrelay.v1.ReplayDeadLettersRequest.filter:type_name -> fedrelay.v1.MessageFilter
+	15, // 13: fedrelay.v1.ReplayDeadLettersRequest.ttl:type_name -> google.protobuf.Duration
+	1,  // 14: fedrelay.v1.PurgeDeadLettersRequest.filter:type_name -> fedrelay.v1.MessageFilter
+	15, // [15:15] is the sub-list for method output_type
+	15, // [15:15] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_fedrelay_v1_queues_proto_init() }
@@ -547,18 +1251,21 @@ func file_fedrelay_v1_queues_proto_init() {
 	if File_fedrelay_v1_queues_proto != nil {
 		return
 	}
+	file_fedrelay_v1_messages_proto_init()
+	file_fedrelay_v1_queues_proto_msgTypes[0].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fedrelay_v1_queues_proto_rawDesc), len(file_fedrelay_v1_queues_proto_rawDesc)),
-			NumEnums:      0,
-			NumMessages:   12,
+			NumEnums:      1,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
 		GoTypes:           file_fedrelay_v1_queues_proto_goTypes,
 		DependencyIndexes: file_fedrelay_v1_queues_proto_depIdxs,
+		EnumInfos:         file_fedrelay_v1_queues_proto_enumTypes,
 		MessageInfos:      file_fedrelay_v1_queues_proto_msgTypes,
 	}.Build()
 	File_fedrelay_v1_queues_proto = out.File

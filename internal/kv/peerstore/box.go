@@ -1,7 +1,6 @@
 package peerstore
 
 import (
-	"errors"
 	"iter"
 	"time"
 
@@ -131,7 +130,9 @@ func (b *box) add(tx *txn, mailbox string, h runHead, messages []queue.Message, 
 	tx.Set(kv.Key(b.bodyTable, h.run), body)
 	tx.SetKey(b.expiryKey(&h))
 	b.writeHead(tx, &h)
-	b.ids.append(tx, h.run, idBlock{lane: l.id, epoch: h.epoch, tag: h.tag, entries: ids})
+	if len(ids) > 0 {
+		b.ids.append(tx, h.run, idBlock{lane: l.id, epoch: h.epoch, tag: h.tag, entries: ids})
+	}
 	return l
 }
 
@@ -201,13 +202,7 @@ func (b *box) writeHead(tx *txn, h *runHead) {
 
 // body returns all of a run's messages, those removed included.
 func (b *box) body(tx *txn, h *runHead) []queue.Message {
-	packed, _ := tx.Get(kv.Key(b.bodyTable, h.run))
-	messages, err := queue.Unpack(packed)
-	if err != nil || len(messages) != len(h.sizes) {
-		tx.Corrupt(errors.New("a run's messages are missing"))
-		return make([]queue.Message, len(h.sizes))
-	}
-	return messages
+	return h.unpack(tx, kv.Key(b.bodyTable, h.run))
 }
 
 func (b *box) expiryKey(h *runHead) []byte {

@@ -11,12 +11,13 @@ import (
 	"github.com/fedrelay/fedrelay/queue"
 )
 
-// deadLetters counts the rows numbered [first, next), from both boxes. They
-// have a budget of their own, so that an outage's leftovers refuse nothing new.
+// deadLetters counts the dead rows of both boxes, which are numbered within
+// [first, next). They have a budget of their own, so that an outage's leftovers
+// refuse nothing new.
 type deadLetters struct {
 	first, next              uint64
 	messages, bytes, dropped int64
-	oldest                   time.Time // when the first row died
+	oldest                   time.Time // no later than when the first row died
 }
 
 func (d *deadLetters) appendTotals(row kv.Row) kv.Row {
@@ -35,92 +36,116 @@ func (d *deadLetters) due(now time.Time, limits config.Queue) bool {
 	return d.aged(now, limits) || d.bytes > limits.DeadLetterMaxBytes
 }
 
-// deadRow is the messages of one run that died together.
-type deadRow struct {
+// death is what a dead row has beyond a run's head. Such a row is consecutive
+// messages of one run that died together. Like a run it has a head, which is
+// written again when some of them leave, and a body.
+type death struct {
+	number uint64
 	diedAt time.Time
-	// sentRun is the run whose ids the row holds, if it died in the outbox.
-	sentRun         uint64
-	reason          refusal.Reason
-	mailbox, tenant string
-	sentAt          time.Time
-	messages        []queue.Message
+	reason refusal.Reason
+	// offset is where the messages were in their run, and so in its block of ids.
+	offset int
 }
 
-func (r *deadRow) row() kv.Row {
-	return append(kv.Row{}.Time(r.diedAt).Uint(r.sentRun).Text(string(r.reason)).
-		Text(r.mailbox).Text(r.tenant).Time(r.sentAt), queue.Pack(r.messages)...)
+func (l *lot) deadRow() kv.Row {
+	return append(kv.Row{}.Time(l.diedAt).Text(string(l.reason)).Uint(uint64(l.offset)).
+		Text(l.Mailbox).Bool(l.Incoming).Uint(l.run), l.row()...)
 }
 
-func readDeadRow(tx *txn, row []byte) deadRow {
-	f := tx.Fields(row)
-	r := deadRow{
-		diedAt: f.Time(), sentRun: f.Uint(), reason: refusal.Reason(f.Text()),
-		mailbox: f.Text(), tenant: f.Text(), sentAt: f.Time(),
+func readDeadRow(f *kv.Fields, number uint64) *lot {
+	l := &lot{
+		death: death{number: number, diedAt: f.Time(), reason: refusal.Reason(f.Text()), offset: int(f.Uint())},
+		Lane:  queue.Lane{Mailbox: f.Text(), Incoming: f.Bool()},
 	}
-	var err error
-	r.messages, err = queue.Unpack(f.Rest())
-	tx.Corrupt(err)
-	return r
+	l.runHead = readHead(f, nil, f.Uint())
+	return l
 }
 
-// bury copies messages of a run into a dead letter. The caller removes them.
+// bury copies messages of a run into dead rows. The caller removes them.
 func (s *Store) bury(tx *txn, b *box, h *runHead, indexes []int, reason refusal.Reason) {
-	r := deadRow{diedAt: tx.now, reason: reason, mailbox: h.lane.mailbox, tenant: h.tenant, sentAt: h.sentAt}
-	d, body := &s.dead, b.body(tx, h)
+	d, body, first := &s.dead, b.body(tx, h), s.dead.next
 	if d.messages == 0 {
-		d.oldest = tx.now
+		d.first, d.oldest = d.next, tx.now
 	}
-	for _, i := range indexes {
-		r.messages = append(r.messages, body[i])
-		d.messages, d.bytes = d.messages+1, d.bytes+body[i].Size()
+	for from, to := range consecutive(indexes) {
+		packed := queue.Pack(body[from:to])
+		l := lot{
+			Lane:  queue.Lane{Mailbox: h.lane.mailbox, Incoming: b == s.in},
+			death: death{number: d.next, diedAt: tx.now, reason: reason, offset: from},
+			runHead: &runHead{
+				run: h.run, origin: h.originOf(from, to), tenant: h.tenant, sentAt: h.sentAt, deadline: h.deadline,
+				bodyBytes: len(packed), sizes: h.sizes[from:to],
+			},
+		}
+		for _, size := range l.sizes {
+			d.messages, d.bytes = d.messages+1, d.bytes+size
+		}
+		tx.Set(kv.Key(deadTable, d.next), l.deadRow())
+		tx.Set(kv.Key(deadBodyTable, d.next), packed)
+		d.next++
 	}
 	if b == s.out {
-		r.sentRun = h.run
 		b.ids.edit(tx, h.run, func(ids *idBlock) {
-			ids.deadRows++
+			ids.deadRows += int64(d.next - first)
 			for _, i := range indexes {
 				ids.die(i, reason)
 			}
 		})
 	}
-	tx.Set(kv.Key(deadTable, d.next), r.row())
-	d.next++
+}
+
+// removeDead takes messages out of a dead row, and tidies up after its last.
+func (s *Store) removeDead(tx *txn, l *lot, indexes []int) {
+	d := &s.dead
+	tx.changed = true
+	for _, i := range indexes {
+		d.messages, d.bytes, l.sizes[i] = d.messages-1, d.bytes-l.sizes[i], 0
+	}
+	if l.holdsAny() {
+		tx.Set(kv.Key(deadTable, l.number), l.deadRow())
+		return
+	}
+	tx.Delete(kv.Key(deadTable, l.number))
+	tx.DeleteSized(kv.Key(deadBodyTable, l.number), l.bodyBytes)
+	if l.number == d.first {
+		d.first++
+	}
+	if !l.Incoming {
+		s.out.ids.edit(tx, l.run, func(ids *idBlock) { ids.deadRows-- })
+		s.releaseIDs(tx, l.run)
+	}
 }
 
 // trimDead drops dead letters that are past their time or their budget, oldest
 // first, and counts them.
 func (s *Store) trimDead(tx *txn, limits config.Queue) {
 	d := &s.dead
-	for steps := 0; d.due(tx.now, limits) && steps < sweepSteps && !tx.Failed(); steps++ {
-		tx.changed = true
-		key := kv.Key(deadTable, d.first)
-		row, ok := tx.Get(key)
-		if !ok {
-			tx.Corrupt(errors.New("a dead letter is missing"))
+	if !d.due(tx.now, limits) {
+		return
+	}
+	tx.changed = true
+	steps := 0
+	for l := range s.deadLots(d.next)(tx, spot{}) {
+		d.first, d.oldest = l.number, l.diedAt
+		if steps++; steps > sweepSteps || !d.due(tx.now, limits) {
 			return
 		}
-		r := readDeadRow(tx, row)
-		if d.oldest = r.diedAt; !d.due(tx.now, limits) {
-			return
-		}
-		aged := d.aged(tx.now, limits)
-		if !aged {
+		held := l.held(0, len(l.sizes))
+		if !d.aged(tx.now, limits) {
 			s.incidents.Raise(incident.ID{Kind: incident.Capacity, Subject: s.kv.Subject(), Key: "dead letters"},
 				"dead letters have passed queue.dead_letter_max_bytes, so the oldest are dropped early; find why messages die, or raise the limit")
+			n := 0
+			for excess := d.bytes - limits.DeadLetterMaxBytes; n < len(held) && excess > 0; n++ {
+				excess -= l.sizes[held[n]]
+			}
+			held = held[:n]
 		}
-		for len(r.messages) > 0 && (aged || d.bytes > limits.DeadLetterMaxBytes) {
-			d.messages, d.bytes, d.dropped = d.messages-1, d.bytes-r.messages[0].Size(), d.dropped+1
-			r.messages = r.messages[1:]
-		}
-		if len(r.messages) > 0 {
-			tx.Set(key, r.row())
+		d.dropped += int64(len(held))
+		if s.removeDead(tx, l, held); l.holdsAny() {
 			return
 		}
-		tx.DeleteSized(key, len(row))
-		d.first++
-		if r.sentRun != 0 {
-			s.out.ids.edit(tx, r.sentRun, func(ids *idBlock) { ids.deadRows-- })
-			s.releaseIDs(tx, r.sentRun)
-		}
+	}
+	if d.messages != 0 {
+		tx.Corrupt(errors.New("a dead letter is missing"))
 	}
 }

@@ -24,7 +24,7 @@ func FuzzStoredValues(f *testing.F) {
 	for _, row := range []kv.Row{
 		(&runHead{epoch: 1, tag: 2, tenant: "t", sentAt: now, deadline: now, sizes: []int64{0, 70}, attempts: []uint32{1, 2}}).row(),
 		(&idBlock{at: now, lane: 1, dead: map[int]refusal.Reason{1: refusal.Expired}, entries: make([]byte, 2*idEntryBytes)}).row(),
-		(&deadRow{diedAt: now, reason: refusal.Rejected, mailbox: "box", messages: []queue.Message{message, message}}).row(),
+		(&lot{&runHead{sizes: []int64{queue.Message(message).Size()}}, queue.Lane{Mailbox: "box"}, death{diedAt: now, reason: refusal.Rejected}}).deadRow(),
 		totals.appendTotals(nil),
 	} {
 		f.Add([]byte(row), uint16(0))
@@ -35,7 +35,7 @@ func FuzzStoredValues(f *testing.F) {
 	f.Fuzz(func(t *testing.T, row []byte, bit uint16) {
 		rereads(t, row, (*runHead).row, func(tx *txn, row []byte) *runHead { return readHead(tx.Fields(row), nil, 0) })
 		rereads(t, row, (*idBlock).row, func(tx *txn, row []byte) *idBlock { return readBlock(tx.Fields(row)) })
-		rereads(t, row, func(r deadRow) kv.Row { return r.row() }, readDeadRow)
+		rereads(t, row, (*lot).deadRow, func(tx *txn, row []byte) *lot { return readDeadRow(tx.Fields(row), 0) })
 		rereads(t, row, func(s *Store) kv.Row { return s.memos.appendTotals(s.dead.appendTotals(s.in.appendTotals(nil))) },
 			func(tx *txn, row []byte) *Store {
 				s, fields := &Store{in: newBox("")}, tx.Fields(row)

@@ -2,6 +2,7 @@ package peerstore
 
 import (
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/fedrelay/fedrelay/config"
@@ -136,8 +137,25 @@ func (l *idLog) append(tx *txn, number uint64, b idBlock) {
 func (l *idLog) addToIndex(number uint64, b *idBlock) {
 	l.newest = number
 	for i := range b.len() {
-		l.index.insert(b.entry(i).id, number)
+		if id := b.entry(i).id; id != (idHash{}) {
+			l.index.insert(id, number)
+		}
 	}
+}
+
+// take returns the entries in [from, to) of a block that something holds, and
+// leaves zeros in their place, as no id may be in two blocks.
+func (l *idLog) take(tx *txn, number uint64, from, to int) (entries []byte) {
+	l.edit(tx, number, func(b *idBlock) {
+		for i := from; i < to; i++ {
+			if delete(b.dead, i); l.index != nil {
+				l.index.remove(b.entry(i).id, number)
+			}
+		}
+		entries = slices.Clone(b.entries[from*idEntryBytes : to*idEntryBytes])
+		clear(b.entries[from*idEntryBytes : to*idEntryBytes])
+	})
+	return entries
 }
 
 func (l *idLog) forget(tx *txn, number uint64, b *idBlock) {

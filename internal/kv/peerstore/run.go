@@ -1,6 +1,7 @@
 package peerstore
 
 import (
+	"errors"
 	"slices"
 	"time"
 
@@ -30,8 +31,10 @@ type runHead struct {
 	lane *lane
 	run  uint64
 
-	epoch            history.Epoch // in the outbox
-	tag              uint64
+	epoch history.Epoch
+	tag   uint64
+	// origin is zero while the messages are in their first run.
+	origin           origin
 	tenant           string
 	sentAt, deadline time.Time
 	bodyBytes        int
@@ -43,6 +46,7 @@ type runHead struct {
 
 func (h *runHead) row() kv.Row {
 	row := make(kv.Row, 0, 64+2*len(h.sizes)).Uint(uint64(h.epoch)).Uint(h.tag).Text(h.tenant).
+		Uint(uint64(h.origin.epoch)).Uint(h.origin.number).Bool(h.origin.last).
 		Time(h.sentAt).Time(h.deadline).Uint(uint64(h.bodyBytes)).Uint(uint64(len(h.sizes)))
 	for _, size := range h.sizes {
 		row = row.Uint(uint64(size))
@@ -56,6 +60,7 @@ func (h *runHead) row() kv.Row {
 func readHead(f *kv.Fields, l *lane, run uint64) *runHead {
 	h := &runHead{
 		lane: l, run: run, epoch: history.Epoch(f.Uint()), tag: f.Uint(), tenant: f.Text(),
+		origin: origin{history.Epoch(f.Uint()), f.Uint(), f.Bool()},
 		sentAt: f.Time(), deadline: f.Time(), bodyBytes: int(f.Uint()),
 		sizes: make([]int64, min(f.Uint(), queue.MaxRunMessages)),
 	}
@@ -83,6 +88,17 @@ func (h *runHead) held(from, to int) []int {
 		}
 	}
 	return indexes
+}
+
+// unpack returns all of the messages in the body at key, those removed included.
+func (h *runHead) unpack(tx *txn, key []byte) []queue.Message {
+	packed, _ := tx.Get(key)
+	messages, err := queue.Unpack(packed)
+	if err != nil || len(messages) != len(h.sizes) {
+		tx.Corrupt(errors.New("a run's messages are missing"))
+		return make([]queue.Message, len(h.sizes))
+	}
+	return messages
 }
 
 func (h *runHead) expired(now time.Time) bool { return !now.Before(h.deadline) }

@@ -28,7 +28,7 @@ func (s *Store) Accept(runs []queue.Run, peer queue.Standing, limits config.Peer
 				repeated, known := cursors.refusals(c, run, v.Taken), v.Taken
 				in := s.newIntake(tx, s.in, run.Tenant, run.Mailbox, len(run.Messages)-v.Taken)
 				var again int
-				v, again = run.Admit(v, limits.Inbound, s.in.usage(run.Mailbox, lowDisk), in)
+				v, again = run.Admit(v, limits.Inbound, s.in.usage(run.Mailbox, lowDisk), s.recalling(in, run))
 				s.deliver(tx, run, in, limits.Inbound)
 				cursors.advance(c, v.Cursor, v.Refused)
 				v.Refused = append(repeated, v.Refused...)
@@ -38,7 +38,7 @@ func (s *Store) Accept(runs []queue.Run, peer queue.Standing, limits config.Peer
 		}
 		cursors.write()
 		s.trimMemos(tx, limits.Inbound)
-		s.in.ids.trim(tx, limits.Queue, nil)
+		s.trimReceivedIDs(tx, limits)
 		received = s.received
 		return nil
 	})
@@ -54,7 +54,8 @@ func (s *Store) Accept(runs []queue.Run, peer queue.Standing, limits config.Peer
 func (s *Store) deliver(tx *txn, run queue.Run, in *intake, limits config.Inbound) {
 	for messages, ids := range in.runs() {
 		s.leases.grown(s.in.add(tx, run.Mailbox, runHead{
-			tag: s.host.Uint64(), tenant: run.Tenant, sentAt: run.SentAt, deadline: tx.now.Add(min(run.TTL, limits.MaxTTL)),
+			epoch: tx.Epoch(), tag: s.host.Uint64(), tenant: run.Tenant,
+			sentAt: run.SentAt, deadline: tx.now.Add(min(run.TTL, limits.MaxTTL)),
 		}, messages, ids))
 		s.received += uint64(len(messages))
 	}

@@ -76,24 +76,25 @@ func (r *reader) read(l *lane, place queue.Place) (out queue.Stretch) {
 		if h.run == firstRun {
 			from = firstIndex
 		}
-		// The outbox removes from the front, so these are consecutive.
-		held := h.held(from, len(h.sizes))
-		n := 0
-		for n < min(len(held), limit) && r.spend(h, held[n], n == 0) {
-			n++
-		}
-		if n > 0 {
-			run := queue.Run{
-				Mailbox: l.mailbox, Tenant: h.tenant, After: after, SentAt: h.sentAt, TTL: h.deadline.Sub(r.tx.now),
-				First:    queue.Stamp{Epoch: r.renumbered.of(h.run, h.epoch), Number: messageNumber(h.run, held[0]), Tag: h.tag},
-				Messages: r.out.body(r.tx, h)[held[0] : held[0]+n],
+		// Only a purge of an older copy of the store leaves more than one stretch.
+		for from, to := range consecutive(h.held(from, len(h.sizes))) {
+			n := 0
+			for n < min(to-from, limit) && r.spend(h, from+n, n == 0) {
+				n++
 			}
-			out.Runs, after, limit = append(out.Runs, run), run.Stamp(n-1), limit-n
-			r.opened += h.bodyBytes
-		}
-		if n < len(held) {
-			out.More = true
-			return out
+			if n > 0 {
+				run := queue.Run{
+					Mailbox: l.mailbox, Tenant: h.tenant, After: after, SentAt: h.sentAt, TTL: h.deadline.Sub(r.tx.now),
+					First:    queue.Stamp{Epoch: r.renumbered.of(h.run, h.epoch), Number: messageNumber(h.run, from), Tag: h.tag},
+					Messages: r.out.body(r.tx, h)[from : from+n], Replay: h.origin != origin{},
+				}
+				out.Runs, after, limit = append(out.Runs, run), run.Stamp(n-1), limit-n
+				r.opened += h.bodyBytes
+			}
+			if n < to-from {
+				out.More = true
+				return out
+			}
 		}
 	}
 	return out

@@ -21,11 +21,14 @@ import (
 // The tables. A run's number, and with it nearly every key, comes from a
 // counter, so that Pebble is written in sequence.
 const (
-	totalsTable  = "T" // one row: totals
-	deadTable    = "D" // by number: dead letters of one run
-	cursorTable  = "C" // by keyed hash of mailbox and epoch: cursor
-	refusalTable = "F" // by that hash, then message number: refusals in one run
-	ageTable     = "A" // by time, then the key of a cursor or of refusals
+	totalsTable   = "T" // one row: totals
+	deadTable     = "D" // by number: the head of some dead letters of one run
+	deadBodyTable = "B" // by that number: their packed messages
+	purgeTable    = "P" // by hash of a purge: it has been carried out
+	lateTable     = "L" // by run: the inbox's late ids
+	cursorTable   = "C" // by keyed hash of mailbox and epoch: cursor
+	refusalTable  = "F" // by that hash, then message number: refusals in one run
+	ageTable      = "A" // by time, then the key of a cursor or of refusals
 
 	// Each box has these, after its own prefix.
 	outPrefix, inPrefix = "o", "i"
@@ -47,10 +50,13 @@ type Store struct {
 	synced  atomic.Uint64
 	appends appends
 	kv      *kv.Store
+	// curating is held by the one purge or replay that is under way.
+	curating chan struct{}
 
 	out, in *box
 	leases  *leases
 	dead    deadLetters
+	late    lateIDs
 	memos   memos
 	hasher  *hasher
 
@@ -70,7 +76,9 @@ func Open(h host.Host, ring *keys.Ring, incidents *incident.Log, s *kv.Store) (*
 		kv:        s,
 		out:       newBox(outPrefix),
 		in:        newBox(inPrefix),
+		curating:  make(chan struct{}, 1),
 		leases:    newLeases(),
+		late:      lateIDs{idLog: idLog{table: lateTable}},
 		memos:     memos{limit: maxMemos},
 		hasher:    newHasher(ring.Key("message ids " + s.Subject())),
 	}
@@ -129,7 +137,8 @@ func (s *Store) transaction(fn func(*txn) error) func(*kv.Tx) error {
 func (s *Store) writeTotals(tx *txn) {
 	row := make(kv.Row, 0, 256).Uint(s.lastTag).Uint(s.renumbered.below).Uint(uint64(s.renumbered.epoch)).
 		Uint(s.received).Bytes(s.remembered.Position).Uint(s.remembered.Received)
-	tx.Set(kv.Key(totalsTable), s.memos.appendTotals(s.dead.appendTotals(s.in.appendTotals(s.out.appendTotals(row)))))
+	row = s.late.appendTotals(s.in.appendTotals(s.out.appendTotals(row)))
+	tx.Set(kv.Key(totalsTable), s.memos.appendTotals(s.dead.appendTotals(row)))
 }
 
 func (s *Store) readTotals(tx *kv.Tx) {
@@ -144,6 +153,7 @@ func (s *Store) readTotals(tx *kv.Tx) {
 	s.remembered = queue.Standing{Position: f.Bytes(), Received: f.Uint()}
 	s.out.readTotals(f)
 	s.in.readTotals(f)
+	s.late.readTotals(f)
 	s.dead.readTotals(f)
 	s.memos.readTotals(f)
 }

@@ -28,7 +28,7 @@ func (s *Store) Sweep(limits config.Peer) (more bool, err error) {
 		s.expireDue(tx, s.in)
 		s.trimDead(tx, limits.Queue)
 		s.trimSentIDs(tx, limits.Queue)
-		s.in.ids.trim(tx, limits.Queue, nil)
+		s.trimReceivedIDs(tx, limits)
 		s.trimMemos(tx, limits.Inbound)
 		more = s.due(tx.now, limits)
 		return nil
@@ -38,7 +38,8 @@ func (s *Store) Sweep(limits config.Peer) (more bool, err error) {
 
 func (s *Store) due(now time.Time, limits config.Peer) bool {
 	return s.out.expiryDue(now) || s.in.expiryDue(now) || s.dead.due(now, limits.Queue) ||
-		s.out.ids.due(now, limits.Queue) || s.in.ids.due(now, limits.Queue) || s.memos.due(now, limits.Inbound)
+		s.out.ids.due(now, limits.Queue) || s.in.ids.due(now, limits.Queue) || s.late.due(now, lateLimits(limits)) ||
+		s.memos.due(now, limits.Inbound)
 }
 
 func (b *box) expiryDue(now time.Time) bool { return b.messages > 0 && !now.Before(b.nextExpiry) }

@@ -1,0 +1,194 @@
+package node
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"encoding/hex"
+	"strings"
+	"time"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/decision"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/peers"
+	"github.com/fedrelay/fedrelay/queue"
+	"github.com/fedrelay/fedrelay/relay/apiv1"
+)
+
+// purged is about a domain. Its detail names the messages, in their store's own terms.
+const purged decision.Kind = "purge"
+
+const (
+	defaultPage = 100
+	maxPage     = 1000
+	// maxPageBytes keeps a response under gRPC's usual limit of 4 MiB.
+	maxPageBytes = 3 << 20
+	// maxSpan bounds ages and lifetimes, so that sums cannot overflow.
+	maxSpan = 100 * 365 * 24 * time.Hour
+)
+
+// What the calls about a queue and those about dead letters have in common.
+type (
+	pickRequest interface {
+		GetDomain() string
+		GetFilter() *apiv1.MessageFilter
+	}
+	peekRequest interface {
+		pickRequest
+		GetPageSize() uint32
+		GetPageToken() []byte
+		GetContent() bool
+	}
+	purgeRequest interface {
+		pickRequest
+		GetDryRun() bool
+		GetAsOf() []byte
+	}
+)
+
+func (a admin) PeekQueue(ctx context.Context, req *apiv1.PeekQueueRequest) (*apiv1.PeekQueueResponse, error) {
+	messages, next, err := a.peek(ctx, req, false)
+	return &apiv1.PeekQueueResponse{Messages: messages, NextPageToken: next}, err
+}
+
+func (a admin) ListDeadLetters(ctx context.Context, req *apiv1.ListDeadLettersRequest) (*apiv1.ListDeadLettersResponse, error) {
+	messages, next, err := a.peek(ctx, req, true)
+	return &apiv1.ListDeadLettersResponse{Messages: messages, NextPageToken: next}, err
+}
+
+func (a admin) PurgeQueue(ctx context.Context, req *apiv1.PurgeQueueRequest) (*apiv1.PurgeQueueResponse, error) {
+	t, asOf, err := a.purge(ctx, req, false)
+	return &apiv1.PurgeQueueResponse{Messages: uint64(t.Messages), Bytes: uint64(t.Bytes), AsOf: asOf}, err
+}
+
+func (a admin) PurgeDeadLetters(ctx context.Context, req *apiv1.PurgeDeadLettersRequest) (*apiv1.PurgeDeadLettersResponse, error) {
+	t, asOf, err := a.purge(ctx, req, true)
+	return &apiv1.PurgeDeadLettersResponse{Messages: uint64(t.Messages), Bytes: uint64(t.Bytes), AsOf: asOf}, err
+}
+
+func (a admin) ReplayDeadLetters(ctx context.Context, req *apiv1.ReplayDeadLettersRequest) (*apiv1.ReplayDeadLettersResponse, error) {
+	p, f, err := a.pick(req, true)
+	if err != nil {
+		return nil, err
+	}
+	ttl, err := span("ttl", req.GetTtl())
+	if err != nil {
+		return nil, err
+	}
+	r, err := p.Replay(ctx, f, ttl)
+	a.log.Info("dead letters replayed", "peer", p.Domain(), "messages", r.Moved.Messages, "left", r.Left.Messages)
+	return &apiv1.ReplayDeadLettersResponse{Replayed: uint64(r.Moved.Messages), Left: uint64(r.Left.Messages), Reason: string(r.Why)}, err
+}
+
+func (a admin) peek(ctx context.Context, req peekRequest, dead bool) (messages []*apiv1.HeldMessage, next []byte, err error) {
+	p, f, err := a.pick(req, dead)
+	if err != nil {
+		return nil, nil, err
+	}
+	budget := queue.Budget{Messages: int(min(cmp.Or(req.GetPageSize(), defaultPage), maxPage)), Bytes: maxPageBytes}
+	held, next, err := p.Curator().Peek(ctx, f, req.GetPageToken(), budget)
+	for _, h := range held {
+		m := &apiv1.HeldMessage{
+			Message: &apiv1.Message{Id: string(h.Message.ID())}, Mailbox: h.Mailbox, Incoming: h.Incoming, Tenant: h.Tenant,
+			PayloadBytes: uint64(len(h.Message.Payload())), SentAt: timestamppb.New(h.SentAt), Reason: string(h.Reason),
+		}
+		if dead {
+			m.DiedAt = timestamppb.New(h.DiedAt)
+		} else {
+			m.ExpiresAt = timestamppb.New(h.Deadline)
+		}
+		if req.GetContent() {
+			m.Message.Payload, m.Message.Headers = h.Message.Payload(), h.Message.Headers()
+		}
+		messages = append(messages, m)
+	}
+	return messages, next, err
+}
+
+func (a admin) purge(ctx context.Context, req purgeRequest, dead bool) (t queue.Tally, asOf []byte, err error) {
+	p, f, err := a.pick(req, dead)
+	if err != nil {
+		return t, nil, err
+	}
+	if f.AsOf = req.GetAsOf(); req.GetDryRun() {
+		return p.Curator().Count(ctx, f)
+	}
+	t, err = p.Curator().Purge(ctx, f, func(purge []byte) error {
+		sum := sha256.Sum256(purge)
+		_, _, err := a.decisions.Record(decision.Fact{Kind: purged, Subject: p.Domain(), Name: hex.EncodeToString(sum[:16]), Detail: purge})
+		return err
+	})
+	a.log.Info("purged", "peer", p.Domain(), "dead_letters", dead, "messages", t.Messages)
+	return t, nil, err
+}
+
+// finishPurges comes before a peer's store is used. One that is damaged serves
+// nothing, and so can wait.
+func (s *storage) finishPurges(domain string, store queue.Curator) error {
+	var purges [][]byte
+	for _, fact := range s.decisions.List(purged, domain) {
+		purges = append(purges, fact.Detail)
+	}
+	if err := store.FinishPurges(purges); refusal.ReasonOf(err) != refusal.Quarantined {
+		return err
+	}
+	return nil
+}
+
+func (a admin) pick(req pickRequest, dead bool) (*peers.Peer, queue.Filter, error) {
+	f, err := filterOf(req.GetFilter(), dead)
+	if err != nil {
+		return nil, f, err
+	}
+	domain, err := config.ParseDomain(req.GetDomain())
+	if err != nil {
+		return nil, f, refusal.Errorf(refusal.Invalid, "%v", err)
+	}
+	p := a.network.Peer(domain)
+	if p == nil {
+		return nil, f, refusal.Errorf(refusal.UnknownPeer, `%s is not a peer of this relay; "fedrelay peer list" shows those that are`, domain)
+	}
+	return p, f, nil
+}
+
+func filterOf(m *apiv1.MessageFilter, dead bool) (f queue.Filter, err error) {
+	f = queue.Filter{Dead: dead, Reason: refusal.Reason(strings.ToUpper(m.GetReason()))}
+	switch m.GetDirection() {
+	case apiv1.Direction_DIRECTION_UNSPECIFIED:
+		f.Outgoing, f.Incoming = true, dead
+	case apiv1.Direction_DIRECTION_OUTGOING:
+		f.Outgoing = true
+	case apiv1.Direction_DIRECTION_INCOMING:
+		f.Incoming = true
+	default:
+		return f, refusal.Errorf(refusal.Invalid, "direction is unknown; give DIRECTION_OUTGOING or DIRECTION_INCOMING")
+	}
+	if f.Reason != "" && !dead {
+		return f, refusal.Errorf(refusal.Invalid, "only dead letters have a reason; leave it out")
+	}
+	if m != nil {
+		f.Tenant = m.Tenant
+	}
+	if f.Mailboxes, err = config.ParsePattern(cmp.Or(m.GetMailbox(), "*")); err != nil {
+		return f, refusal.Errorf(refusal.Invalid, "%v", err)
+	}
+	if f.OlderThan, err = span("older_than", m.GetOlderThan()); err != nil {
+		return f, err
+	}
+	if f.NewerThan, err = span("newer_than", m.GetNewerThan()); err == nil && f.NewerThan > 0 && f.NewerThan <= f.OlderThan {
+		err = refusal.Errorf(refusal.Invalid, "nothing is both older than %v and newer than %v; swap the two", f.OlderThan, f.NewerThan)
+	}
+	return f, err
+}
+
+// span reads a duration that may be unset, and is then zero.
+func span(field string, d *durationpb.Duration) (time.Duration, error) {
+	if d != nil && (d.CheckValid() != nil || d.AsDuration() < time.Millisecond || d.AsDuration() > maxSpan) {
+		return 0, refusal.Errorf(refusal.Invalid, "%s is %v; give from 1ms to 100 years, or leave it out", field, d.AsDuration())
+	}
+	return d.AsDuration(), nil
+}

@@ -1,0 +1,23 @@
+package peers
+
+import (
+	"context"
+	"time"
+
+	"github.com/fedrelay/fedrelay/queue"
+)
+
+// Curator is the peer's messages, for an operator. A purge needs nothing of the
+// link: a lane is read from whatever it still holds.
+func (p *Peer) Curator() queue.Curator { return p.store }
+
+// Replay puts dead letters back in their lanes, and wakes whoever drains those.
+func (p *Peer) Replay(ctx context.Context, f queue.Filter, ttl time.Duration) (queue.Replayed, error) {
+	return p.store.Replay(ctx, f, ttl, *p.Config(), func(lane queue.Lane) {
+		if lane.Incoming {
+			p.net.Arrived(lane.Mailbox)
+		} else if shipper := p.shipper.Load(); shipper != nil {
+			shipper.grew(lane.Mailbox)
+		}
+	})
+}
