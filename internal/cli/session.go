@@ -67,14 +67,14 @@ func (a *app) connect() (*session, error) {
 	}
 	s := &session{app: a, address: net.JoinHostPort(host, port)}
 	if cfg.APITLS.Cert == "" {
-		s.api, err = client.Dial("http://"+s.address, token)
+		s.api, err = client.Dial("http://"+s.address, token, client.WithRetry(0))
 		return s, err
 	}
 	pinned, err := a.pin(cfg.APITLS.Cert)
 	if err != nil {
 		return nil, err
 	}
-	s.api, err = client.Dial("https://"+s.address, token, client.WithTLS(pinned))
+	s.api, err = client.Dial("https://"+s.address, token, client.WithTLS(pinned), client.WithRetry(0))
 	return s, err
 }
 

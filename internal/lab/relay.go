@@ -53,7 +53,7 @@ func (l *Lab) NewRelay(fedrelay []string, domain string) (*Relay, error) {
 	if r.Token, err = keys.LoadToken(host.System(), filepath.Join(r.Dir, "keys", "admin.token")); err != nil {
 		return nil, err
 	}
-	if r.Client, err = client.Dial(r.URL, r.Token); err != nil {
+	if r.Client, err = client.Dial(r.URL, r.Token, client.WithRetry(0)); err != nil {
 		return nil, err
 	}
 	l.OnClose(func() error { r.Client.Close(); return nil })

@@ -129,7 +129,7 @@ func h2c(t *testing.T, token string) withToken {
 // remotes returns a client for each protocol.
 func (f *fixture) remotes(t *testing.T, token string) map[string]*client.Client {
 	url := "http://" + f.address
-	dialled, err := client.Dial(url, token)
+	dialled, err := client.Dial(url, token, client.WithRetry(0))
 	must(t, err)
 	t.Cleanup(dialled.Close)
 	return map[string]*client.Client{

@@ -22,7 +22,7 @@ import (
 const maxResponseBytes = 64 << 20
 
 // Client has the calls of all three services, such as Send, Fetch, Write, Get
-// and Status. It is safe for concurrent use, and never repeats a call by itself.
+// and Status. It is safe for concurrent use.
 type Client struct {
 	apiv1connect.MessageServiceClient
 	apiv1connect.RecordServiceClient
@@ -31,10 +31,29 @@ type Client struct {
 	connections *http.Transport // nil unless dialled
 }
 
-// Option changes how Dial connects.
+// Option changes how a client calls.
 type Option func(*options)
 
-type options struct{ tls *tls.Config }
+type options struct {
+	tls      *tls.Config
+	patience patience
+}
+
+func (o options) with(opts []Option) options {
+	for _, opt := range opts {
+		opt(&o)
+	}
+	return o
+}
+
+// WithRetry sets for how long a failed call is repeated, if its context does
+// not end first. Zero makes every call exactly once, just as it was given.
+//
+// A call is repeated, ever less often and with the same ids, if no answer came
+// or if the refusal is one that passes, such as QUEUE_FULL. A request that has
+// an operation id and leaves it empty gets a random one. Backup, which streams,
+// is never repeated.
+func WithRetry(limit time.Duration) Option { return func(o *options) { o.patience = patience(limit) } }
 
 // WithTLS sets how an https relay is verified. The default is by the system's roots.
 func WithTLS(config *tls.Config) Option { return func(o *options) { o.tls = config } }
@@ -42,31 +61,31 @@ func WithTLS(config *tls.Config) Option { return func(o *options) { o.tls = conf
 // Dial returns a client of the relay at a URL such as http://127.0.0.1:7400.
 // It connects at the first call, and again whenever it has to. Small Sends
 // that goroutines make to one domain at the same time may travel as one call.
+// Failed calls are repeated for up to a minute; see [WithRetry].
 func Dial(address, token string, opts ...Option) (*Client, error) {
 	u, err := url.Parse(address)
 	if err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
 		return nil, fmt.Errorf("%q is not the URL of a relay; write one such as http://127.0.0.1:7400", address)
 	}
-	var o options
-	for _, opt := range opts {
-		opt(&o)
-	}
+	o := options{patience: patience(time.Minute)}.with(opts)
 	connections := &http.Transport{
 		TLSClientConfig:     o.tls,
 		MaxIdleConnsPerHost: 64,
 		IdleConnTimeout:     time.Minute, // The relay hangs up after two.
 	}
-	transport := connecthttp.NewTransport(&http.Client{Transport: connections}, address,
-		connecthttp.WithReadMaxBytes(maxResponseBytes))
-	c := New(bearer{transport, "Bearer " + token})
+	transport := bearer{connecthttp.NewTransport(&http.Client{Transport: connections}, address,
+		connecthttp.WithReadMaxBytes(maxResponseBytes)), "Bearer " + token}
+	c := New(transport, WithRetry(time.Duration(o.patience)))
 	c.connections = connections
-	c.MessageServiceClient = &coalescer{MessageServiceClient: c.MessageServiceClient, lines: map[string]*line{}}
+	joined := &coalescer{MessageServiceClient: New(transport).MessageServiceClient, lines: map[string]*line{}}
+	c.MessageServiceClient = resender{c.MessageServiceClient, joined, o.patience}
 	return c, nil
 }
 
-// New returns a client that calls through transport, which presents any token itself.
-func New(transport connect.Transport) *Client {
-	rpc := connect.NewClient(transport)
+// New returns a client that calls through transport, which presents any token
+// itself. Unless it is given [WithRetry], it repeats no call.
+func New(transport connect.Transport, opts ...Option) *Client {
+	rpc := connect.NewClient(transport, options{}.with(opts).patience.intercept)
 	return &Client{
 		MessageServiceClient: apiv1connect.NewMessageServiceClient(rpc),
 		RecordServiceClient:  apiv1connect.NewRecordServiceClient(rpc),

@@ -109,7 +109,7 @@ func (r *run) dial(ctx context.Context, url, tokenFile string) (end, error) {
 		return end{}, err
 	}
 	e := end{url: strings.TrimSuffix(url, "/"), token: strings.TrimSpace(string(token)), running: func() bool { return true }}
-	if e.api, err = client.Dial(e.url, e.token); err != nil {
+	if e.api, err = client.Dial(e.url, e.token, client.WithRetry(0)); err != nil {
 		return end{}, err
 	}
 	r.lab.OnClose(func() error { e.api.Close(); return nil })
