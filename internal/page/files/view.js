@@ -59,7 +59,7 @@ export class View {
     const values = this.history.total(field);
     return h("div", { class: "card", "data-total": field },
       h("h3", {}, title),
-      h("strong", {}, format(values.at(-1))),
+      h("strong", {}, (values.at(-1) < 1e8 ? format : compact)(values.at(-1))),
       this.history.plot(values, kind),
       h("small", { class: "muted" }, `peak ${compact(Math.max(...values))} in ${span(this.history.span)}`));
   }
@@ -67,7 +67,7 @@ export class View {
   plotted(title, field, format, kind) {
     return {
       ...numeric(title, field),
-      cell: (p) => [figure(p[field], format), this.history.plot(this.history.of(p.domain, field), kind)],
+      cell: (p) => [this.history.plot(this.history.of(p.domain, field), kind), h("span", { class: "figure" }, figure(p[field], format))],
     };
   }
 
