@@ -69,6 +69,8 @@ type Peer struct {
 	Retry   Retry
 	Breaker Breaker
 	Inbound Inbound
+	// Outbound limits what is shipped to the peer.
+	Outbound Rate
 }
 
 // Queue bounds a peer's outbox, remembered ids and dead letters.
@@ -102,8 +104,14 @@ type Breaker struct {
 	Failures int
 }
 
+// Rate limits messages in one direction. Zero is no limit.
+type Rate struct {
+	MessagesPerSecond, BytesPerSecond int64
+}
+
 // Inbound bounds what a peer may send.
 type Inbound struct {
+	Rate
 	Mailboxes                           []Pattern
 	MaxMessageBytes, MailboxMaxMessages int64
 	// MaxBytes is over all of the peer's mailboxes.

@@ -112,6 +112,11 @@ func (p *Peer) tuningFields(prefix string) tomlfile.Fields {
 		prefix + "inbound.mailbox_max_messages": count(&p.Inbound.MailboxMaxMessages, maxAmount),
 		prefix + "inbound.max_bytes":            size(&p.Inbound.MaxBytes, 1, maxAmount),
 		prefix + "inbound.max_ttl":              duration(&p.Inbound.MaxTTL),
+
+		prefix + "inbound.messages_per_second":  limit(&p.Inbound.MessagesPerSecond, count(&p.Inbound.MessagesPerSecond, maxAmount)),
+		prefix + "inbound.bytes_per_second":     limit(&p.Inbound.BytesPerSecond, size(&p.Inbound.BytesPerSecond, 1, maxAmount)),
+		prefix + "outbound.messages_per_second": limit(&p.Outbound.MessagesPerSecond, count(&p.Outbound.MessagesPerSecond, maxAmount)),
+		prefix + "outbound.bytes_per_second":    limit(&p.Outbound.BytesPerSecond, size(&p.Outbound.BytesPerSecond, 1, maxAmount)),
 	}
 }
 

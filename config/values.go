@@ -135,6 +135,28 @@ func size(to *int64, least, most int64) tomlfile.Field {
 	}
 }
 
+// limit lets a count or a size be "unlimited", which is kept as zero. A written
+// 0 stays an error, as it could as well mean that nothing may pass.
+func limit(to *int64, amount tomlfile.Field) tomlfile.Field {
+	const unlimited = "unlimited"
+	return tomlfile.Field{
+		Spell: func() string {
+			if *to == 0 {
+				return strconv.Quote(unlimited)
+			}
+			return amount.Spell()
+		},
+		Set: func(value any) error {
+			if s, _ := value.(string); s == unlimited {
+				*to = 0
+			} else if err := amount.Set(value); err != nil {
+				return fmt.Errorf("%w, or %q", err, unlimited)
+			}
+			return nil
+		},
+	}
+}
+
 // spellSize uses a unit only where that is exact.
 func spellSize(n int64) string {
 	for _, rounded := range []string{humanize.IBytes(uint64(n)), humanize.Bytes(uint64(n))} {

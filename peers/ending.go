@@ -17,6 +17,7 @@ const (
 	codeReplaced
 	codeFailed
 	codeProtocol
+	codeRenewed
 )
 
 // ending is a reason to close a link that may be told to the peer.
@@ -35,6 +36,8 @@ var (
 	errShutdown = &ending{codeShutdown, "the relay is shutting down"}
 	errRemoved  = &ending{codeFailed, "this domain or its key was taken out of the peer files"}
 	errReplaced = &ending{codeReplaced, "another link between these nodes is kept"}
+	errRenewed  = &ending{codeRenewed, "a pause has begun or ended, which takes a new link"}
+	errChecked  = &ending{codeReplaced, "this connection was only a check"}
 )
 
 // maxReasonBytes bounds the text that is sent or kept of a closed connection.
@@ -52,10 +55,10 @@ func hangUp(conn *quic.Conn, cause error) {
 	_ = conn.CloseWithError(code, clip(text)) // It cannot fail.
 }
 
-// replaced reports whether a link ended only because another took its place.
-func replaced(err error) bool {
+// caused reports whether either side closed a link for this reason.
+func (e *ending) caused(err error) bool {
 	closed, ok := errors.AsType[*quic.ApplicationError](err)
-	return errors.Is(err, errReplaced) || (ok && closed.ErrorCode == codeReplaced)
+	return errors.Is(err, e) || (ok && closed.ErrorCode == e.code)
 }
 
 // refusedOurKey reports whether the other side sent TLS's bad_certificate alert.
@@ -65,13 +68,17 @@ func refusedOurKey(err error) bool {
 	return ok && e.Remote && e.ErrorCode == badCertificate
 }
 
-// explain words a link's failure for an operator, in printable text.
+// explain words a link's failure for an operator, in printable text. What
+// the other side had to say is in quotes. Any advice follows a semicolon.
 func (t *trust) explain(domain string, err error) string {
 	if e, ok := errors.AsType[*keyError](err); ok {
 		return e.Error()
 	}
 	if e, ok := errors.AsType[*quic.ApplicationError](err); ok && e.Remote {
 		return "the peer closed the link: " + strconv.Quote(clip(e.ErrorMessage))
+	}
+	if e, ok := errors.AsType[*quic.TransportError](err); ok && e.Remote && !refusedOurKey(err) {
+		return "the other side ended the connection: " + strconv.Quote(clip(e.Error()))
 	}
 	_, silent := errors.AsType[*quic.IdleTimeoutError](err)
 	_, slow := errors.AsType[*quic.HandshakeTimeoutError](err)

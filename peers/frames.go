@@ -65,6 +65,7 @@ func batchToWire(runs []queue.Run, own queue.Standing) *wire.Batch {
 // inbound is a checked batch.
 type inbound struct {
 	runs     []queue.Run
+	excess   excess
 	standing queue.Standing
 	weight   int64 // about the memory that it holds
 }

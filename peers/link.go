@@ -13,6 +13,7 @@ import (
 
 	"github.com/quic-go/quic-go"
 
+	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/history"
 	"github.com/fedrelay/fedrelay/internal/incident"
 	"github.com/fedrelay/fedrelay/internal/wire"
@@ -34,32 +35,46 @@ type link struct {
 	conn    *quic.Conn
 	key     ed25519.PublicKey
 	dialled bool // by this side
+	paused  bool // by this side
 	control *stream
 	hello   *wire.Hello // the peer's
 	loss    *wire.Loss  // to tell it of
 	heard   atomic.Pointer[time.Time]
+	limit   atomic.Pointer[config.Rate] // the peer's, on what it takes
+	news    signal                      // for a heartbeat that should not wait
 	records chan *wire.Stream
 
 	ctx    context.Context
 	cancel context.CancelCauseFunc // closes the connection, with the cause as its reason
 	hungUp chan struct{}
+	served chan struct{} // closed once an adopted link has stopped all of its work
 }
 
-// greet exchanges hellos on a new connection and adopts it, or closes it.
-func (p *Peer) greet(conn *quic.Conn, dialled bool) (*link, error) {
+// newLink takes over a connection, which end must close.
+func (p *Peer) newLink(conn *quic.Conn, dialled bool) *link {
 	l := &link{
 		peer: p, conn: conn, dialled: dialled, key: credentialOf(conn.ConnectionState().TLS).key,
-		records: make(chan *wire.Stream, maxStreams), hungUp: make(chan struct{}),
+		records: make(chan *wire.Stream, maxStreams), hungUp: make(chan struct{}), served: make(chan struct{}),
+		paused: p.isPaused(), news: newSignal(),
 	}
 	l.ctx, l.cancel = context.WithCancelCause(p.ctx)
 	context.AfterFunc(l.ctx, func() {
 		hangUp(conn, context.Cause(l.ctx))
 		close(l.hungUp)
 	})
+	return l
+}
 
-	timeout := p.Config().Retry.Timeout
+// greet exchanges hellos on a new connection and adopts it, or closes it.
+func (p *Peer) greet(conn *quic.Conn, dialled bool) (*link, error) {
+	l, timeout := p.newLink(conn, dialled), p.Config().Retry.Timeout
 	late := time.AfterFunc(timeout, func() { l.cancel(failuref("no hello within %v (retry.timeout)", timeout)) })
-	err := l.exchangeHellos()
+	err := l.exchangeHellos(false)
+	if !dialled && l.hello.GetCheck() {
+		l.answerCheck(err)
+		late.Stop()
+		return nil, errChecked
+	}
 	if late.Stop(); err == nil {
 		l.witness()
 		err = p.adopt(l)
@@ -77,7 +92,7 @@ func (l *link) end(err error) error {
 	return context.Cause(l.ctx)
 }
 
-func (l *link) exchangeHellos() (err error) {
+func (l *link) exchangeHellos(check bool) (err error) {
 	p, kind := l.peer, controlStream
 	if l.dialled {
 		l.control, err = l.open(l.ctx, controlStream)
@@ -95,6 +110,7 @@ func (l *link) exchangeHellos() (err error) {
 		Versions: []uint32{protocolVersion}, Domain: p.net.Domain, Boot: p.net.boot,
 		MaxBatchBytes: maxBatchBytes, TimeoutMs: uint64(p.Config().Retry.Timeout.Milliseconds()),
 		Remembered: standingToWire(p.store.Remembered()),
+		Paused:     l.paused, Check: check, Limit: rateToWire(p.Config().Inbound.Rate),
 	}); err != nil {
 		return err
 	}
@@ -109,6 +125,7 @@ func (l *link) exchangeHellos() (err error) {
 			p.net.Domain, p.domain, l.hello.GetDomain())
 	}
 	l.heard.Store(new(time.Now()))
+	l.limit.Store(new(rateFromWire(l.hello.GetLimit())))
 	return nil
 }
 
@@ -130,7 +147,8 @@ func (l *link) witness() {
 func (l *link) outranks(other *link) bool {
 	smallerIsUs := l.peer.net.Domain < l.peer.domain
 	alive := l.ctx.Err() == nil && time.Since(*l.heard.Load()) < 2*l.heartbeatInterval()
-	return alive && l.hello.GetBoot() == other.hello.GetBoot() && l.dialled != other.dialled && l.dialled == smallerIsUs
+	alike := l.hello.GetBoot() == other.hello.GetBoot() && l.paused == other.paused && l.hello.GetPaused() == other.hello.GetPaused()
+	return alive && alike && l.dialled != other.dialled && l.dialled == smallerIsUs
 }
 
 // run serves the link until something on it fails, and returns the reason.
@@ -145,9 +163,13 @@ func (l *link) run() error {
 	}
 	spawn(l.sendHeartbeats)
 	spawn(l.readHeartbeats)
-	spawn(func() error { return l.acceptStreams(spawn) })
-	spawn(l.ship)
-	spawn(func() error { return l.peer.net.Replicate(l.ctx, l) })
+	if l.carries() {
+		spawn(func() error { return l.acceptStreams(spawn) })
+		spawn(l.ship)
+		spawn(func() error { return l.peer.net.Replicate(l.ctx, l) })
+	} else {
+		spawn(l.idle)
+	}
 	tasks.Wait()
 	return l.end(nil)
 }
@@ -160,6 +182,7 @@ func (l *link) heartbeatInterval() time.Duration {
 func (l *link) sendHeartbeats() error {
 	beat := &wire.Heartbeat{Padding: make([]byte, heartbeatPadding), Loss: l.loss}
 	for {
+		beat.Limit = rateToWire(l.peer.Config().Inbound.Rate)
 		if err := l.control.Write(beat); err != nil {
 			return err
 		}
@@ -167,6 +190,7 @@ func (l *link) sendHeartbeats() error {
 		select {
 		case <-l.ctx.Done():
 			return nil
+		case <-l.news:
 		case <-time.After(l.heartbeatInterval()):
 		}
 	}
@@ -182,6 +206,10 @@ func (l *link) readHeartbeats() error {
 			return err
 		}
 		l.heard.Store(new(time.Now()))
+		if limit := rateFromWire(beat.GetLimit()); limit != *l.limit.Load() {
+			l.limit.Store(new(limit))
+			l.peer.repace()
+		}
 		if loss := beat.GetLoss(); first && loss.GetInDoubt() > 0 {
 			l.peer.net.Incidents.Raise(l.peer.incident(incident.Rollback, "theirs "+history.Epoch(loss.GetEpoch()).String()), fmt.Sprintf(
 				"the peer was rolled back, wiped or set up anew after acknowledging messages from here: %d are in doubt; "+

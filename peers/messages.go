@@ -19,11 +19,17 @@ func (p *Peer) Send(submissions []queue.Submission) []queue.Admission {
 	shipper := p.shipper.Load()
 	for i, a := range admissions {
 		if a.Err != nil {
+			if refusal.ReasonOf(a.Err) == refusal.QueueFull {
+				p.queueFull.Store(new(p.net.Host.Now()))
+			}
 			continue
 		}
 		accepted := len(submissions[i].Messages) - a.Duplicates
 		p.counts.accepted.Add(uint64(accepted))
 		p.counts.duplicates.Add(uint64(a.Duplicates))
+		if accepted > 0 && p.queueFull.Load() != nil {
+			p.queueFull.Store(nil)
+		}
 		if shipper != nil && accepted > 0 {
 			shipper.grew(submissions[i].Mailbox)
 		}

@@ -34,6 +34,13 @@ type Peer struct {
 	store  Store
 	config atomic.Pointer[config.Peer]
 	counts counters
+	meter  meter
+	// lastTaken is when the peer last took a message, and queueFull when a Send
+	// was refused, unless one has been taken since.
+	lastTaken, queueFull atomic.Pointer[time.Time]
+	// turnedAway is why the peer's messages are being told to wait.
+	turnedAway notice
+	gate       gate
 
 	ctx      context.Context
 	cancel   context.CancelCauseFunc
@@ -42,12 +49,17 @@ type Peer struct {
 	changed  signal        // for the dialler: links, retry state or config
 	shipping chan struct{} // held by the one link that ships
 	shipper  atomic.Pointer[shipper]
-	saved    Retry // belongs to keepLinked
+	pacer    pacer         // belongs to that link
+	pausing  chan struct{} // held by SetPaused
+	saved    Retry         // belongs to keepLinked
 
 	mu      sync.Mutex
 	links   []*link
 	conns   int
 	breaker breaker
+	// since is when the peer last came to have a link, or to have none.
+	since    time.Time
+	pausedAt time.Time // zero unless paused here
 	// abandonDial is set during a dial, and probing if its failure will count.
 	abandonDial context.CancelCauseFunc
 	probing     bool
@@ -68,13 +80,15 @@ func (s signal) raise() {
 }
 
 func newPeer(n *Network, cfg config.Peer, store Store) *Peer {
-	saved, _ := n.Retries.Retry(cfg.Domain) // Without it, the backoff starts afresh.
+	saved, _ := n.Retries.Retry(cfg.Domain)    // Without it, the backoff starts afresh.
+	pausedAt, _ := n.Retries.Pause(cfg.Domain) // A store that fails has an incident of its own.
 	p := &Peer{
 		net: n, domain: cfg.Domain, log: n.Log.With("peer", cfg.Domain), store: store,
 		arrivals: rate.NewLimiter(linksPerSecond, 2*maxConns),
-		changed:  newSignal(), shipping: make(chan struct{}, 1),
-		saved: saved, breaker: breaker{Retry: saved}, freeDial: true,
+		changed:  newSignal(), shipping: make(chan struct{}, 1), pausing: make(chan struct{}, 1),
+		saved: saved, breaker: breaker{Retry: saved}, freeDial: true, since: n.Host.Now(), pausedAt: pausedAt,
 	}
+	p.meter.older, p.meter.newer = p.counts.sample(), p.counts.sample()
 	p.config.Store(&cfg)
 	p.ctx, p.cancel = context.WithCancelCause(n.ctx)
 	return p
@@ -106,13 +120,25 @@ func (p *Peer) configure(cfg config.Peer) {
 	for _, l := range p.links {
 		if !pins(&cfg, l.key) {
 			l.cancel(errRemoved)
+		} else if cfg.Inbound.Rate != old.Inbound.Rate {
+			l.news.raise()
 		}
+	}
+	if cfg.Outbound != old.Outbound {
+		p.repace()
 	}
 	if !slices.Equal(old.Addresses, cfg.Addresses) || !reflect.DeepEqual(old.Keys, cfg.Keys) {
 		p.freeDial = true
 		p.abandon()
 	}
 	p.changed.raise()
+}
+
+// repace has a shipper that waits for a rate limit look at the limits again.
+func (p *Peer) repace() {
+	if s := p.shipper.Load(); s != nil {
+		s.wake.raise()
+	}
 }
 
 // abandon ends a handshake that has been overtaken, with mu held.
@@ -233,7 +259,7 @@ func (p *Peer) accepted(conn *quic.Conn) {
 			}
 			p.mu.Lock()
 			defer p.mu.Unlock()
-			if p.conns--; err != nil {
+			if p.conns--; err != nil && !errors.Is(err, errChecked) {
 				p.lost(err, false)
 			}
 		})
@@ -251,6 +277,9 @@ func (p *Peer) adopt(l *link) error {
 	if !pins(p.Config(), l.key) {
 		return errRemoved
 	}
+	if l.paused == p.pausedAt.IsZero() {
+		return errRenewed // A pause began or ended during the hellos.
+	}
 	if i := slices.IndexFunc(p.links, func(old *link) bool { return old.hello.GetNode() == l.hello.GetNode() }); i >= 0 {
 		if p.links[i].outranks(l) {
 			return errReplaced
@@ -260,6 +289,7 @@ func (p *Peer) adopt(l *link) error {
 	} else if len(p.links) == maxLinks {
 		return failuref("this domain already has %d nodes linked here, which is the limit", maxLinks)
 	} else if p.links = append(p.links, l); len(p.links) == 1 {
+		p.since = p.net.Host.Now()
 		p.log.Info("link up", "address", l.conn.RemoteAddr().String())
 	}
 	p.breaker.greeted()
@@ -274,11 +304,14 @@ func (p *Peer) adopt(l *link) error {
 
 // serve runs an adopted link to its end.
 func (p *Peer) serve(l *link) {
+	defer close(l.served)
 	err := l.run()
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if i := slices.Index(p.links, l); i >= 0 {
-		p.links = slices.Delete(p.links, i, i+1)
+		if p.links = slices.Delete(p.links, i, i+1); len(p.links) == 0 {
+			p.since = p.net.Host.Now()
+		}
 		p.lost(err, true)
 	}
 }
@@ -291,7 +324,12 @@ func (p *Peer) lost(err error, counts bool) {
 	}
 	defer p.changed.raise()
 	cfg, now := p.Config(), p.net.Host.Now()
-	if replaced(err) {
+	// A peer that asks for new links in a loop is held to the rate of those that it makes.
+	if errRenewed.caused(err) && p.arrivals.Allow() {
+		p.freeDial = true
+		return
+	}
+	if errReplaced.caused(err) {
 		// The link that the peer kept is about to come up here.
 		p.breaker.NextAttempt = now.Add(backoff(cfg.Retry, max(1, p.breaker.Failures), 0))
 		return

@@ -1,6 +1,9 @@
 package peers
 
 import (
+	"cmp"
+	"slices"
+
 	"golang.org/x/sync/semaphore"
 
 	"github.com/fedrelay/fedrelay/internal/refusal"
@@ -38,6 +41,7 @@ func (r *receiver) read() error {
 		if err != nil {
 			return err
 		}
+		batch.runs, batch.excess = r.peer.gate.admit(batch.runs, r.peer.Config().Inbound.Rate)
 		batch.weight = min(batch.weight, maxUnsyncedBytes)
 		if err := r.room.Acquire(r.ctx, batch.weight); err != nil {
 			return err
@@ -65,7 +69,11 @@ func (r *receiver) commit() error {
 		// Accept has synced when it returns, and only then may an ack be written.
 		verdicts, own := r.accept(group)
 		for _, batch := range group {
-			if err := r.stream.Write(ackToWire(verdicts[:len(batch.runs)], own)); err != nil {
+			answer := batch.excess.answer(verdicts[:len(batch.runs)])
+			if i := slices.IndexFunc(answer, func(v queue.Verdict) bool { return v.Outcome == queue.Busy }); i >= 0 {
+				r.peer.turnedAway.post(string(answer[i].Reason), 0)
+			}
+			if err := r.stream.Write(ackToWire(answer, own)); err != nil {
 				return err
 			}
 			verdicts = verdicts[len(batch.runs):]
@@ -82,7 +90,8 @@ func (r *receiver) accept(group []inbound) ([]queue.Verdict, queue.Standing) {
 	p := r.peer
 	verdicts, own, duplicates, err := p.store.Accept(runs, group[len(group)-1].standing, *p.Config())
 	if err != nil {
-		return allBusy(len(runs), err), queue.Standing{}
+		// The sender keeps its messages, and the link goes on carrying records.
+		return allBusy(len(runs), cmp.Or(refusal.ReasonOf(err), refusal.Unavailable)), queue.Standing{}
 	}
 	taken, told := 0, ""
 	for i, v := range verdicts {
@@ -97,13 +106,7 @@ func (r *receiver) accept(group []inbound) ([]queue.Verdict, queue.Standing) {
 	return verdicts, own
 }
 
-// allBusy answers for a store that is out of service. The sender keeps its
-// messages, and the link goes on carrying records.
-func allBusy(runs int, err error) []queue.Verdict {
-	reason := refusal.ReasonOf(err)
-	if reason == "" {
-		reason = refusal.Unavailable
-	}
+func allBusy(runs int, reason refusal.Reason) []queue.Verdict {
 	verdicts := make([]queue.Verdict, runs)
 	for i := range verdicts {
 		verdicts[i] = queue.Verdict{Outcome: queue.Busy, Reason: reason}

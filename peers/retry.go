@@ -21,13 +21,16 @@ type Retry struct {
 	LastError   string
 }
 
-// RetryStore keeps every peer's retry state. That is apart from the peers' own
-// stores because they all fail together when the network goes: here they share
-// a sync, where each would otherwise be opened for every attempt.
+// RetryStore keeps every peer's retry state and pause. That is apart from the
+// peers' own stores because they all fail together when the network goes: here
+// they share a sync, where each would otherwise be opened for every attempt.
 type RetryStore interface {
 	// Retry returns what SaveRetry last stored, durably, or the zero value.
 	Retry(domain string) (Retry, error)
 	SaveRetry(domain string, r Retry) error
+	// Pause returns since when the peer is paused, or the zero time if it is not.
+	Pause(domain string) (time.Time, error)
+	SavePause(domain string, since time.Time) error
 }
 
 // errBusy is an answer that proves neither failure nor progress.

@@ -3,6 +3,7 @@ package peers
 import (
 	"container/list"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/fedrelay/fedrelay/internal/refusal"
@@ -50,6 +51,7 @@ type lane struct {
 	// as they are taken, so that a full mailbox wastes little of the link.
 	limit    int
 	busy     refusal.Reason
+	stalled  time.Time // since when it is busy, and has had nothing taken
 	pause    time.Duration
 	resumeAt time.Time
 }
@@ -134,6 +136,15 @@ func (s *schedule) resume(now time.Time) {
 	}
 }
 
+// hurry ends the pause of every lane.
+func (s *schedule) hurry() {
+	for l := range s.paused {
+		delete(s.paused, l)
+		l.pause = 0
+		s.file(l)
+	}
+}
+
 // read takes what was read for some picks, and returns the runs to ship as one
 // batch, which is then in flight.
 func (s *schedule) read(picks []pick, stretches []queue.Stretch) (runs []queue.Run) {
@@ -191,8 +202,8 @@ func (s *schedule) answered(settlements []queue.Settlement, now time.Time) {
 }
 
 func (s *schedule) wait(l *lane, v queue.Verdict, now time.Time) {
-	if v.Taken > 0 {
-		l.pause = 0
+	if v.Taken > 0 || l.busy == "" {
+		l.pause, l.stalled = 0, now
 	}
 	s.setBusy(l, v.Reason)
 	l.limit = max(1, v.Taken)
@@ -211,6 +222,35 @@ func (s *schedule) setBusy(l *lane, reason refusal.Reason) {
 		s.busy--
 	}
 	l.busy = reason
+}
+
+// waiting is the lanes that are busy for one reason.
+type waiting struct {
+	reason refusal.Reason
+	lanes  int
+	since  time.Time
+}
+
+// waits sums up the busy lanes. A peer may give any reason, so all that are not
+// known here count as one.
+func (s *schedule) waits() []waiting {
+	if s.busy == 0 {
+		return nil
+	}
+	all := []waiting{
+		{reason: refusal.Unavailable}, {reason: refusal.Quarantined}, {reason: refusal.DiskFull},
+		{reason: refusal.MailboxFull}, {reason: refusal.RateLimited},
+	}
+	for _, l := range s.lanes {
+		if l.busy == "" {
+			continue
+		}
+		w := &all[max(0, slices.IndexFunc(all, func(w waiting) bool { return w.reason == l.busy }))]
+		if w.lanes++; w.lanes == 1 || l.stalled.Before(w.since) {
+			w.since = l.stalled
+		}
+	}
+	return slices.DeleteFunc(all, func(w waiting) bool { return w.lanes == 0 })
 }
 
 // trace says whether a queued message is in flight, or why its lane waits.

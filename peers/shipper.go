@@ -28,6 +28,8 @@ type shipper struct {
 	stream *stream
 	wake   signal // there may be something to ship
 	busied signal // a batch is in flight
+	// limitedBy is the rate limit that messages wait for.
+	limitedBy notice
 
 	mu             sync.Mutex
 	schedule       *schedule
@@ -73,6 +75,13 @@ func (s *shipper) grew(mailbox string) {
 	s.wake.raise()
 }
 
+func (s *shipper) hurry() {
+	s.mu.Lock()
+	s.schedule.hurry()
+	s.mu.Unlock()
+	s.wake.raise()
+}
+
 func (s *shipper) writeBatches() error {
 	for s.ctx.Err() == nil {
 		picks, places, wake := s.next()
@@ -80,11 +89,19 @@ func (s *shipper) writeBatches() error {
 			s.sleep(wake)
 			continue
 		}
-		limits := s.peer.Config().Batch
-		stretches, own, err := s.peer.store.Read(places, queue.Budget{
-			Messages: limits.MaxMessages,
-			Bytes:    max(1, min(limits.MaxBytes, int64(s.hello.GetMaxBatchBytes()))),
-		})
+		cfg := s.peer.Config()
+		budget, wait, limit := s.peer.pacer.allow(queue.Budget{
+			Messages: cfg.Batch.MaxMessages,
+			Bytes:    max(1, min(cfg.Batch.MaxBytes, int64(s.hello.GetMaxBatchBytes()))),
+		}, cfg.Outbound, *s.limit.Load())
+		if wait > 0 {
+			// What is held back is not in flight, so no timeout runs for it.
+			s.limitedBy.post(limit, wait)
+			s.sleep(time.Now().Add(wait))
+			s.limitedBy.post(limit, 0) // The limit may have been raised.
+			continue
+		}
+		stretches, own, err := s.peer.store.Read(places, budget)
 		if err != nil {
 			// That is no fault of the link, which still carries records.
 			s.pause(storeRetry)
@@ -96,6 +113,7 @@ func (s *shipper) writeBatches() error {
 		if len(runs) == 0 {
 			continue
 		}
+		s.peer.pacer.spend(runs)
 		s.busied.raise()
 		if err := s.stream.Write(batchToWire(runs, own)); err != nil {
 			return err
@@ -178,7 +196,9 @@ func (s *shipper) settle(ack *wire.Ack) error {
 			s.peer.counts.delivered.Add(uint64(st.Taken - len(st.Refused)))
 		}
 	}
-	s.peer.answered(outcome)
+	if s.peer.answered(outcome); outcome == nil {
+		s.peer.lastTaken.Store(new(s.peer.net.Host.Now()))
+	}
 
 	s.mu.Lock()
 	s.schedule.answered(settlements, time.Now())
@@ -242,10 +262,4 @@ func (s *shipper) trace(mailbox string, number uint64) (inFlight bool, busy refu
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.schedule.trace(mailbox, number)
-}
-
-func (s *shipper) busyLanes() int {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.schedule.busy
 }

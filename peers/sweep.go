@@ -16,6 +16,7 @@ func (n *Network) sweep() {
 	for n.ctx.Err() == nil {
 		again := false
 		for _, p := range n.Peers() {
+			p.meter.feed(p.counts.sample())
 			more, err := p.store.Sweep(*p.Config())
 			if again = again || more; err == nil {
 				delete(failing, p)

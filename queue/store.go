@@ -173,8 +173,11 @@ type Keeper interface {
 type Stats struct {
 	Queued, QueuedBytes int64
 	// OldestQueued is when the oldest queued message was sent.
-	OldestQueued                 time.Time
-	Inbox, InboxBytes            int64
+	OldestQueued      time.Time
+	Inbox, InboxBytes int64
+	// InboxIdleSince is since when the most neglected mailbox has held messages
+	// and had none taken out. It need not go back past the start of the relay.
+	InboxIdleSince               time.Time
 	DeadLetters, DeadLetterBytes int64
 	DeadLettersDropped           int64
 	DiskBytes                    int64

@@ -29,8 +29,10 @@ type space struct {
 
 // CheckSpace refuses with DISK_FULL while the disk is nearly full. A write that
 // adds data asks first; one that frees space does not. It is cheap.
-func (s *Store) CheckSpace() error {
-	e := s.engine
+func (s *Store) CheckSpace() error { return s.engine.CheckSpace() }
+
+// CheckSpace is that of every store.
+func (e *Engine) CheckSpace() error {
 	e.space.mu.Lock()
 	defer e.space.mu.Unlock()
 	if time.Since(e.space.measured) >= spaceInterval || e.space.written.Load() >= spaceBytes {

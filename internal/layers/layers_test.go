@@ -38,12 +38,13 @@ var allowed = map[string]string{
 	"relay/client":      "relay/apiv1/...",
 
 	// The rules, and the services. They declare the stores that they need.
-	"queue":            "config internal/history internal/refusal",
-	"tombstones":       "conflict",
-	"peers":            basics + "internal/wire queue relay/apiv1",
-	"internal/replica": basics + "conflict internal/wire relay/apiv1/... tombstones",
-	"internal/mail":    basics + "peers queue relay/apiv1",
-	"internal/server":  basics + "internal/page internal/wire relay/apiv1/...",
+	"queue":              "config internal/history internal/refusal",
+	"internal/diagnosis": "config internal/refusal relay/apiv1",
+	"tombstones":         "conflict",
+	"peers":              basics + "internal/diagnosis internal/wire queue relay/apiv1",
+	"internal/replica":   basics + "conflict internal/wire relay/apiv1/... tombstones",
+	"internal/mail":      basics + "peers queue relay/apiv1",
+	"internal/server":    basics + "internal/page internal/wire relay/apiv1/...",
 
 	// The Pebble engine, which only internal/node knows of.
 	"internal/kv":             basics,
@@ -52,12 +53,12 @@ var allowed = map[string]string{
 	"internal/kv/recordstore": basics + "conflict internal/kv internal/replica tombstones",
 
 	"internal/node": basics + "conflict internal/backup internal/kv/... internal/mail internal/replica internal/server " +
-		"internal/setup peers queue relay/apiv1/... tombstones",
+		"internal/diagnosis internal/setup peers queue relay/apiv1/... tombstones",
 	"relay":         whole,
 	"internal/demo": whole,
 	"internal/lab":  whole,
 	"bench/...":     whole + "bench/... internal/lab",
-	"internal/cli":  whole + "bench internal/backup internal/demo",
+	"internal/cli":  whole + "bench internal/backup internal/demo internal/diagnosis",
 	"cmd/fedrelay":  "internal/cli",
 
 	// For tests alone. The checker must know nothing but the API.
@@ -81,7 +82,7 @@ var confined = map[string]string{
 
 // pure are the packages that do no I/O, and effects what they therefore do without.
 const (
-	pure    = "conflict queue tombstones"
+	pure    = "conflict internal/diagnosis queue tombstones"
 	effects = "crypto/rand io/ioutil log/... math/rand/... net/... os/... syscall"
 )
 

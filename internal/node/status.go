@@ -7,20 +7,33 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/diagnosis"
+	"github.com/fedrelay/fedrelay/peers"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
 
 func (a admin) Status(context.Context, *apiv1.StatusRequest) (*apiv1.StatusResponse, error) {
+	status := a.diagnose(a.network.Peers(), a.records.Status())
 	key, _ := a.identity.Public().(ed25519.PublicKey)
-	status := &apiv1.StatusResponse{Domain: a.config.Domain, Key: config.FormatKey(key), Collections: a.records.Status()}
-	for _, p := range a.network.Peers() {
-		status.Peers = append(status.Peers, p.Status())
+	status.Key = config.FormatKey(key)
+	return status, nil
+}
+
+// diagnose describes some peers and collections, and what is wrong with them or
+// with the relay.
+func (n *Node) diagnose(of []*peers.Peer, collections []*apiv1.CollectionStatus) *apiv1.StatusResponse {
+	status := &apiv1.StatusResponse{Domain: n.config.Domain, Collections: collections}
+	settings := make(map[string]*config.Peer, len(of))
+	for _, p := range of {
+		status.Peers, settings[p.Domain()] = append(status.Peers, p.Status()), p.Config()
 	}
-	for _, in := range a.incidents.List() {
+	_ = n.engine.CheckSpace() // It sets or clears its incident, which would otherwise wait for a write.
+	for _, in := range n.incidents.List() {
 		status.Incidents = append(status.Incidents, &apiv1.Incident{
 			Kind: string(in.Kind), Subject: in.Subject, Detail: in.Detail,
 			FirstSeen: timestamppb.New(in.FirstSeen), LastSeen: timestamppb.New(in.LastSeen),
 		})
 	}
-	return status, nil
+	diagnosis.Fill(status, settings, n.host.Now())
+	return status
 }

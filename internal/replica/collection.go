@@ -28,6 +28,9 @@ type collection struct {
 
 	current   atomic.Pointer[plan]
 	replanned Signal
+	// fullUnder is the plan whose max_bytes refused a write, if none has been
+	// taken since.
+	fullUnder atomic.Pointer[plan]
 	// rescheduled tells the keeper that a deadline has moved.
 	rescheduled Signal
 	// moved announces a change in any contact's standing.

@@ -29,7 +29,7 @@ func (c *collection) status(ctx context.Context, p *plan) *apiv1.CollectionStatu
 	status := &apiv1.CollectionStatus{
 		Name: c.name, State: "ready", Policy: p.Policy,
 		Records: state.Records, Tombstones: state.Tombstones, Bytes: uint64(state.Bytes),
-		DiskBytes: uint64(c.store.DiskBytes()), WaitingFor: state.Recovery.waitingFor(p),
+		DiskBytes: uint64(c.store.DiskBytes()), WaitingFor: state.Recovery.waitingFor(p), Full: c.fullUnder.Load() == p,
 	}
 	if err != nil {
 		status.State = "quarantined"
@@ -38,6 +38,10 @@ func (c *collection) status(ctx context.Context, p *plan) *apiv1.CollectionStatu
 	}
 	for _, domain := range p.others {
 		status.Members = append(status.Members, c.memberStatus(ctx, p, domain, state.Head.Change))
+		// A low disk stalls a member too, and has an incident of its own.
+		if k := c.contact(domain); k != nil && k.look().stalled && c.store.CheckSpace() == nil {
+			status.Full = true
+		}
 	}
 	return status
 }

@@ -46,8 +46,12 @@ func (s *Set) Write(ctx context.Context, req *apiv1.WriteRequest) (*apiv1.WriteR
 		results, err = w.apply(tx)
 		return err
 	}); err != nil {
+		if refusal.ReasonOf(err) == refusal.CollectionFull {
+			c.fullUnder.Store(p)
+		}
 		return nil, err
 	}
+	c.fullUnder.Store(nil)
 	records := make([]*apiv1.Record, len(results))
 	for i, r := range results {
 		records[i] = &apiv1.Record{KeyId: w.ids[i][:], Generation: r.Generation, Version: r.Version, Deleted: r.Deleted, Origin: r.Origin}

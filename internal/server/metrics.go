@@ -2,6 +2,7 @@ package server
 
 import (
 	"context"
+	"strconv"
 	"time"
 
 	"connectrpc.com/connect/v2"
@@ -58,6 +59,7 @@ func (c statusCollector) Collect(out chan<- prometheus.Metric) {
 		collectCollection(series{out, "collection_", prometheus.Labels{"collection": c.GetName()}}, c)
 	}
 	collectIncidents(series{out: out}, status.GetIncidents())
+	collectProblems(series{out: out}, status.GetProblems())
 }
 
 func collectPeer(s series, p *apiv1.PeerStatus, now time.Time) {
@@ -67,6 +69,7 @@ func collectPeer(s series, p *apiv1.PeerStatus, now time.Time) {
 	}
 	s.emit(prometheus.GaugeValue, "oldest_queued_age_seconds", "How long the oldest queued message has waited.", age.Seconds())
 	s.state("state", "The state of the link.", p.GetState(), "connected", "retrying", "waiting", "paused", "quarantined")
+	s.state("health", "Whether the peer has a problem, and whether messages are stuck.", p.GetHealth(), "ok", "degraded", "stuck")
 	s.state("breaker", "The state of the breaker.", p.GetBreaker(), "closed", "open", "half-open")
 	s.gauge("failures", "Failed attempts in a row.", uint64(p.GetFailures()))
 	s.gauge("busy_lanes", "Lanes that the peer has told to wait.", uint64(p.GetBusyLanes()))
@@ -93,6 +96,16 @@ func collectCollection(s series, c *apiv1.CollectionStatus) {
 	s.gauge("disk_bytes", "Size of the collection's store on disk.", c.GetDiskBytes())
 	for _, m := range c.GetMembers() {
 		s.with("member", m.GetDomain()).gauge("replication_lag", "Changes that the member has yet to acknowledge.", m.GetLag())
+	}
+}
+
+func collectProblems(s series, problems []*apiv1.Problem) {
+	counts := map[bool]uint64{false: 0, true: 0}
+	for _, p := range problems {
+		counts[p.GetNeedsPerson()]++
+	}
+	for needed, n := range counts {
+		s.with("needs_person", strconv.FormatBool(needed)).gauge("problems", "Problems that status lists.", n)
 	}
 }
 

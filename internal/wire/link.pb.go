@@ -92,7 +92,12 @@ type Hello struct {
 	// The sender drops the link after this long without a heartbeat.
 	TimeoutMs uint64 `protobuf:"varint,6,opt,name=timeout_ms,json=timeoutMs,proto3" json:"timeout_ms,omitempty"`
 	// The receiver's own standing, as the sender last saw it.
-	Remembered    *Standing `protobuf:"bytes,7,opt,name=remembered,proto3" json:"remembered,omitempty"`
+	Remembered *Standing `protobuf:"bytes,7,opt,name=remembered,proto3" json:"remembered,omitempty"`
+	// The sender has paused the receiver, so this link carries only heartbeats.
+	Paused bool `protobuf:"varint,8,opt,name=paused,proto3" json:"paused,omitempty"`
+	// The sender only tests the connection, which is not to become a link.
+	Check         bool  `protobuf:"varint,9,opt,name=check,proto3" json:"check,omitempty"`
+	Limit         *Rate `protobuf:"bytes,10,opt,name=limit,proto3" json:"limit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -176,6 +181,81 @@ func (x *Hello) GetRemembered() *Standing {
 	return nil
 }
 
+func (x *Hello) GetPaused() bool {
+	if x != nil {
+		return x.Paused
+	}
+	return false
+}
+
+func (x *Hello) GetCheck() bool {
+	if x != nil {
+		return x.Check
+	}
+	return false
+}
+
+func (x *Hello) GetLimit() *Rate {
+	if x != nil {
+		return x.Limit
+	}
+	return nil
+}
+
+// Rate is how fast its sender takes messages. Zero is no limit.
+type Rate struct {
+	state             protoimpl.MessageState `protogen:"open.v1"`
+	MessagesPerSecond uint64                 `protobuf:"varint,1,opt,name=messages_per_second,json=messagesPerSecond,proto3" json:"messages_per_second,omitempty"`
+	// Counted as the messages' sizes.
+	BytesPerSecond uint64 `protobuf:"varint,2,opt,name=bytes_per_second,json=bytesPerSecond,proto3" json:"bytes_per_second,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *Rate) Reset() {
+	*x = Rate{}
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Rate) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Rate) ProtoMessage() {}
+
+func (x *Rate) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Rate.ProtoReflect.Descriptor instead.
+func (*Rate) Descriptor() ([]byte, []int) {
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Rate) GetMessagesPerSecond() uint64 {
+	if x != nil {
+		return x.MessagesPerSecond
+	}
+	return 0
+}
+
+func (x *Rate) GetBytesPerSecond() uint64 {
+	if x != nil {
+		return x.BytesPerSecond
+	}
+	return 0
+}
+
 // Standing is how far a relay's store for the other side has got.
 type Standing struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -189,7 +269,7 @@ type Standing struct {
 
 func (x *Standing) Reset() {
 	*x = Standing{}
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[1]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -201,7 +281,7 @@ func (x *Standing) String() string {
 func (*Standing) ProtoMessage() {}
 
 func (x *Standing) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[1]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -214,7 +294,7 @@ func (x *Standing) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Standing.ProtoReflect.Descriptor instead.
 func (*Standing) Descriptor() ([]byte, []int) {
-	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{1}
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Standing) GetPosition() []byte {
@@ -238,14 +318,16 @@ type Heartbeat struct {
 	// stateless reset.
 	Padding []byte `protobuf:"bytes,1,opt,name=padding,proto3" json:"padding,omitempty"`
 	// In the first heartbeat only, if the hello showed a standing that is lost.
-	Loss          *Loss `protobuf:"bytes,2,opt,name=loss,proto3" json:"loss,omitempty"`
+	Loss *Loss `protobuf:"bytes,2,opt,name=loss,proto3" json:"loss,omitempty"`
+	// Replaces the limit of the hello, or of the heartbeat before.
+	Limit         *Rate `protobuf:"bytes,3,opt,name=limit,proto3" json:"limit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Heartbeat) Reset() {
 	*x = Heartbeat{}
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[2]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -257,7 +339,7 @@ func (x *Heartbeat) String() string {
 func (*Heartbeat) ProtoMessage() {}
 
 func (x *Heartbeat) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[2]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -270,7 +352,7 @@ func (x *Heartbeat) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Heartbeat.ProtoReflect.Descriptor instead.
 func (*Heartbeat) Descriptor() ([]byte, []int) {
-	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{2}
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Heartbeat) GetPadding() []byte {
@@ -287,6 +369,13 @@ func (x *Heartbeat) GetLoss() *Loss {
 	return nil
 }
 
+func (x *Heartbeat) GetLimit() *Rate {
+	if x != nil {
+		return x.Limit
+	}
+	return nil
+}
+
 type Loss struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Epoch uint64                 `protobuf:"fixed64,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
@@ -298,7 +387,7 @@ type Loss struct {
 
 func (x *Loss) Reset() {
 	*x = Loss{}
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[3]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -310,7 +399,7 @@ func (x *Loss) String() string {
 func (*Loss) ProtoMessage() {}
 
 func (x *Loss) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[3]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -323,7 +412,7 @@ func (x *Loss) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Loss.ProtoReflect.Descriptor instead.
 func (*Loss) Descriptor() ([]byte, []int) {
-	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{3}
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Loss) GetEpoch() uint64 {
@@ -351,7 +440,7 @@ type Batch struct {
 
 func (x *Batch) Reset() {
 	*x = Batch{}
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[4]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -363,7 +452,7 @@ func (x *Batch) String() string {
 func (*Batch) ProtoMessage() {}
 
 func (x *Batch) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[4]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -376,7 +465,7 @@ func (x *Batch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Batch.ProtoReflect.Descriptor instead.
 func (*Batch) Descriptor() ([]byte, []int) {
-	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{4}
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Batch) GetRuns() []*Run {
@@ -405,7 +494,7 @@ type Stamp struct {
 
 func (x *Stamp) Reset() {
 	*x = Stamp{}
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[5]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -417,7 +506,7 @@ func (x *Stamp) String() string {
 func (*Stamp) ProtoMessage() {}
 
 func (x *Stamp) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[5]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -430,7 +519,7 @@ func (x *Stamp) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stamp.ProtoReflect.Descriptor instead.
 func (*Stamp) Descriptor() ([]byte, []int) {
-	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{5}
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Stamp) GetEpoch() uint64 {
@@ -476,7 +565,7 @@ type Run struct {
 
 func (x *Run) Reset() {
 	*x = Run{}
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[6]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -488,7 +577,7 @@ func (x *Run) String() string {
 func (*Run) ProtoMessage() {}
 
 func (x *Run) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[6]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -501,7 +590,7 @@ func (x *Run) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Run.ProtoReflect.Descriptor instead.
 func (*Run) Descriptor() ([]byte, []int) {
-	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{6}
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Run) GetMailbox() string {
@@ -572,7 +661,7 @@ type Ack struct {
 
 func (x *Ack) Reset() {
 	*x = Ack{}
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[7]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -584,7 +673,7 @@ func (x *Ack) String() string {
 func (*Ack) ProtoMessage() {}
 
 func (x *Ack) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[7]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -597,7 +686,7 @@ func (x *Ack) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ack.ProtoReflect.Descriptor instead.
 func (*Ack) Descriptor() ([]byte, []int) {
-	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{7}
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Ack) GetVerdicts() []*Verdict {
@@ -631,7 +720,7 @@ type Verdict struct {
 
 func (x *Verdict) Reset() {
 	*x = Verdict{}
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[8]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -643,7 +732,7 @@ func (x *Verdict) String() string {
 func (*Verdict) ProtoMessage() {}
 
 func (x *Verdict) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[8]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -656,7 +745,7 @@ func (x *Verdict) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Verdict.ProtoReflect.Descriptor instead.
 func (*Verdict) Descriptor() ([]byte, []int) {
-	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{8}
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Verdict) GetOutcome() Outcome {
@@ -704,7 +793,7 @@ type Refusal struct {
 
 func (x *Refusal) Reset() {
 	*x = Refusal{}
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[9]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -716,7 +805,7 @@ func (x *Refusal) String() string {
 func (*Refusal) ProtoMessage() {}
 
 func (x *Refusal) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[9]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -729,7 +818,7 @@ func (x *Refusal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Refusal.ProtoReflect.Descriptor instead.
 func (*Refusal) Descriptor() ([]byte, []int) {
-	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{9}
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Refusal) GetNumber() uint64 {
@@ -750,7 +839,7 @@ var File_fedrelay_wire_v1_link_proto protoreflect.FileDescriptor
 
 const file_fedrelay_wire_v1_link_proto_rawDesc = "" +
 	"\n" +
-	"\x1bfedrelay/wire/v1/link.proto\x12\x10fedrelay.wire.v1\"\xe6\x01\n" +
+	"\x1bfedrelay/wire/v1/link.proto\x12\x10fedrelay.wire.v1\"\xc2\x02\n" +
 	"\x05Hello\x12\x1a\n" +
 	"\bversions\x18\x01 \x03(\rR\bversions\x12\x16\n" +
 	"\x06domain\x18\x02 \x01(\tR\x06domain\x12\x12\n" +
@@ -761,13 +850,21 @@ const file_fedrelay_wire_v1_link_proto_rawDesc = "" +
 	"timeout_ms\x18\x06 \x01(\x04R\ttimeoutMs\x12:\n" +
 	"\n" +
 	"remembered\x18\a \x01(\v2\x1a.fedrelay.wire.v1.StandingR\n" +
-	"remembered\"B\n" +
+	"remembered\x12\x16\n" +
+	"\x06paused\x18\b \x01(\bR\x06paused\x12\x14\n" +
+	"\x05check\x18\t \x01(\bR\x05check\x12,\n" +
+	"\x05limit\x18\n" +
+	" \x01(\v2\x16.fedrelay.wire.v1.RateR\x05limit\"`\n" +
+	"\x04Rate\x12.\n" +
+	"\x13messages_per_second\x18\x01 \x01(\x04R\x11messagesPerSecond\x12(\n" +
+	"\x10bytes_per_second\x18\x02 \x01(\x04R\x0ebytesPerSecond\"B\n" +
 	"\bStanding\x12\x1a\n" +
 	"\bposition\x18\x01 \x01(\fR\bposition\x12\x1a\n" +
-	"\breceived\x18\x02 \x01(\x04R\breceived\"Q\n" +
+	"\breceived\x18\x02 \x01(\x04R\breceived\"\x7f\n" +
 	"\tHeartbeat\x12\x18\n" +
 	"\apadding\x18\x01 \x01(\fR\apadding\x12*\n" +
-	"\x04loss\x18\x02 \x01(\v2\x16.fedrelay.wire.v1.LossR\x04loss\"7\n" +
+	"\x04loss\x18\x02 \x01(\v2\x16.fedrelay.wire.v1.LossR\x04loss\x12,\n" +
+	"\x05limit\x18\x03 \x01(\v2\x16.fedrelay.wire.v1.RateR\x05limit\"7\n" +
 	"\x04Loss\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x19\n" +
 	"\bin_doubt\x18\x02 \x01(\x04R\ainDoubt\"j\n" +
@@ -818,37 +915,40 @@ func file_fedrelay_wire_v1_link_proto_rawDescGZIP() []byte {
 }
 
 var file_fedrelay_wire_v1_link_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_fedrelay_wire_v1_link_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_fedrelay_wire_v1_link_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_fedrelay_wire_v1_link_proto_goTypes = []any{
 	(Outcome)(0),      // 0: fedrelay.wire.v1.Outcome
 	(*Hello)(nil),     // 1: fedrelay.wire.v1.Hello
-	(*Standing)(nil),  // 2: fedrelay.wire.v1.Standing
-	(*Heartbeat)(nil), // 3: fedrelay.wire.v1.Heartbeat
-	(*Loss)(nil),      // 4: fedrelay.wire.v1.Loss
-	(*Batch)(nil),     // 5: fedrelay.wire.v1.Batch
-	(*Stamp)(nil),     // 6: fedrelay.wire.v1.Stamp
-	(*Run)(nil),       // 7: fedrelay.wire.v1.Run
-	(*Ack)(nil),       // 8: fedrelay.wire.v1.Ack
-	(*Verdict)(nil),   // 9: fedrelay.wire.v1.Verdict
-	(*Refusal)(nil),   // 10: fedrelay.wire.v1.Refusal
+	(*Rate)(nil),      // 2: fedrelay.wire.v1.Rate
+	(*Standing)(nil),  // 3: fedrelay.wire.v1.Standing
+	(*Heartbeat)(nil), // 4: fedrelay.wire.v1.Heartbeat
+	(*Loss)(nil),      // 5: fedrelay.wire.v1.Loss
+	(*Batch)(nil),     // 6: fedrelay.wire.v1.Batch
+	(*Stamp)(nil),     // 7: fedrelay.wire.v1.Stamp
+	(*Run)(nil),       // 8: fedrelay.wire.v1.Run
+	(*Ack)(nil),       // 9: fedrelay.wire.v1.Ack
+	(*Verdict)(nil),   // 10: fedrelay.wire.v1.Verdict
+	(*Refusal)(nil),   // 11: fedrelay.wire.v1.Refusal
 }
 var file_fedrelay_wire_v1_link_proto_depIdxs = []int32{
-	2,  // 0: fedrelay.wire.v1.Hello.remembered:type_name -> fedrelay.wire.v1.Standing
-	4,  // 1: fedrelay.wire.v1.Heartbeat.loss:type_name -> fedrelay.wire.v1.Loss
-	7,  // 2: fedrelay.wire.v1.Batch.runs:type_name -> fedrelay.wire.v1.Run
-	2,  // 3: fedrelay.wire.v1.Batch.standing:type_name -> fedrelay.wire.v1.Standing
-	6,  // 4: fedrelay.wire.v1.Run.first:type_name -> fedrelay.wire.v1.Stamp
-	6,  // 5: fedrelay.wire.v1.Run.after:type_name -> fedrelay.wire.v1.Stamp
-	9,  // 6: fedrelay.wire.v1.Ack.verdicts:type_name -> fedrelay.wire.v1.Verdict
-	2,  // 7: fedrelay.wire.v1.Ack.standing:type_name -> fedrelay.wire.v1.Standing
-	0,  // 8: fedrelay.wire.v1.Verdict.outcome:type_name -> fedrelay.wire.v1.Outcome
-	10, // 9: fedrelay.wire.v1.Verdict.refused:type_name -> fedrelay.wire.v1.Refusal
-	6,  // 10: fedrelay.wire.v1.Verdict.cursor:type_name -> fedrelay.wire.v1.Stamp
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	3,  // 0: fedrelay.wire.v1.Hello.remembered:type_name -> fedrelay.wire.v1.Standing
+	2,  // 1: fedrelay.wire.v1.Hello.limit:type_name -> fedrelay.wire.v1.Rate
+	5,  // 2: fedrelay.wire.v1.Heartbeat.loss:type_name -> fedrelay.wire.v1.Loss
+	2,  // 3: fedrelay.wire.v1.Heartbeat.limit:type_name -> fedrelay.wire.v1.Rate
+	8,  // 4: fedrelay.wire.v1.Batch.runs:type_name -> fedrelay.wire.v1.Run
+	3,  // 5: fedrelay.wire.v1.Batch.standing:type_name -> fedrelay.wire.v1.Standing
+	7,  // 6: fedrelay.wire.v1.Run.first:type_name -> fedrelay.wire.v1.Stamp
+	7,  // 7: fedrelay.wire.v1.Run.after:type_name -> fedrelay.wire.v1.Stamp
+	10, // 8: fedrelay.wire.v1.Ack.verdicts:type_name -> fedrelay.wire.v1.Verdict
+	3,  // 9: fedrelay.wire.v1.Ack.standing:type_name -> fedrelay.wire.v1.Standing
+	0,  // 10: fedrelay.wire.v1.Verdict.outcome:type_name -> fedrelay.wire.v1.Outcome
+	11, // 11: fedrelay.wire.v1.Verdict.refused:type_name -> fedrelay.wire.v1.Refusal
+	7,  // 12: fedrelay.wire.v1.Verdict.cursor:type_name -> fedrelay.wire.v1.Stamp
+	13, // [13:13] is the sub-list for method output_type
+	13, // [13:13] is the sub-list for method input_type
+	13, // [13:13] is the sub-list for extension type_name
+	13, // [13:13] is the sub-list for extension extendee
+	0,  // [0:13] is the sub-list for field type_name
 }
 
 func init() { file_fedrelay_wire_v1_link_proto_init() }
@@ -862,7 +962,7 @@ func file_fedrelay_wire_v1_link_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fedrelay_wire_v1_link_proto_rawDesc), len(file_fedrelay_wire_v1_link_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   10,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

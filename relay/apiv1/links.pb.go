@@ -23,6 +23,7 @@ const (
 
 type GetPeerRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
+	Domain        string                 `protobuf:"bytes,1,opt,name=domain,proto3" json:"domain,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -57,8 +58,25 @@ func (*GetPeerRequest) Descriptor() ([]byte, []int) {
 	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{0}
 }
 
+func (x *GetPeerRequest) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
+}
+
 type GetPeerResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Status *PeerStatus            `protobuf:"bytes,1,opt,name=status,proto3" json:"status,omitempty"`
+	// The peer's entries of those in StatusResponse.
+	Problems []*Problem `protobuf:"bytes,2,rep,name=problems,proto3" json:"problems,omitempty"`
+	// As in the peer's file.
+	Addresses []string `protobuf:"bytes,3,rep,name=addresses,proto3" json:"addresses,omitempty"`
+	Keys      []string `protobuf:"bytes,4,rep,name=keys,proto3" json:"keys,omitempty"`
+	Links     []*Link  `protobuf:"bytes,5,rep,name=links,proto3" json:"links,omitempty"`
+	// This relay's limits on what it sends and takes.
+	OutboundLimit *Rate `protobuf:"bytes,6,opt,name=outbound_limit,json=outboundLimit,proto3" json:"outbound_limit,omitempty"`
+	InboundLimit  *Rate `protobuf:"bytes,7,opt,name=inbound_limit,json=inboundLimit,proto3" json:"inbound_limit,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -93,15 +111,198 @@ func (*GetPeerResponse) Descriptor() ([]byte, []int) {
 	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{1}
 }
 
+func (x *GetPeerResponse) GetStatus() *PeerStatus {
+	if x != nil {
+		return x.Status
+	}
+	return nil
+}
+
+func (x *GetPeerResponse) GetProblems() []*Problem {
+	if x != nil {
+		return x.Problems
+	}
+	return nil
+}
+
+func (x *GetPeerResponse) GetAddresses() []string {
+	if x != nil {
+		return x.Addresses
+	}
+	return nil
+}
+
+func (x *GetPeerResponse) GetKeys() []string {
+	if x != nil {
+		return x.Keys
+	}
+	return nil
+}
+
+func (x *GetPeerResponse) GetLinks() []*Link {
+	if x != nil {
+		return x.Links
+	}
+	return nil
+}
+
+func (x *GetPeerResponse) GetOutboundLimit() *Rate {
+	if x != nil {
+		return x.OutboundLimit
+	}
+	return nil
+}
+
+func (x *GetPeerResponse) GetInboundLimit() *Rate {
+	if x != nil {
+		return x.InboundLimit
+	}
+	return nil
+}
+
+// Link is a connection to one of a peer's nodes.
+type Link struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Address string                 `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	// The key that the peer showed.
+	Key string `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	// Whether this relay dialled.
+	Dialled          bool    `protobuf:"varint,3,opt,name=dialled,proto3" json:"dialled,omitempty"`
+	RoundTripSeconds float64 `protobuf:"fixed64,4,opt,name=round_trip_seconds,json=roundTripSeconds,proto3" json:"round_trip_seconds,omitempty"`
+	// The peer's limit on what it takes from this relay.
+	PeerLimit     *Rate `protobuf:"bytes,5,opt,name=peer_limit,json=peerLimit,proto3" json:"peer_limit,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Link) Reset() {
+	*x = Link{}
+	mi := &file_fedrelay_v1_links_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Link) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Link) ProtoMessage() {}
+
+func (x *Link) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_v1_links_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Link.ProtoReflect.Descriptor instead.
+func (*Link) Descriptor() ([]byte, []int) {
+	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Link) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *Link) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *Link) GetDialled() bool {
+	if x != nil {
+		return x.Dialled
+	}
+	return false
+}
+
+func (x *Link) GetRoundTripSeconds() float64 {
+	if x != nil {
+		return x.RoundTripSeconds
+	}
+	return 0
+}
+
+func (x *Link) GetPeerLimit() *Rate {
+	if x != nil {
+		return x.PeerLimit
+	}
+	return nil
+}
+
+// Rate is a limit on messages. Zero is none.
+type Rate struct {
+	state             protoimpl.MessageState `protogen:"open.v1"`
+	MessagesPerSecond uint64                 `protobuf:"varint,1,opt,name=messages_per_second,json=messagesPerSecond,proto3" json:"messages_per_second,omitempty"`
+	BytesPerSecond    uint64                 `protobuf:"varint,2,opt,name=bytes_per_second,json=bytesPerSecond,proto3" json:"bytes_per_second,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
+}
+
+func (x *Rate) Reset() {
+	*x = Rate{}
+	mi := &file_fedrelay_v1_links_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Rate) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Rate) ProtoMessage() {}
+
+func (x *Rate) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_v1_links_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Rate.ProtoReflect.Descriptor instead.
+func (*Rate) Descriptor() ([]byte, []int) {
+	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Rate) GetMessagesPerSecond() uint64 {
+	if x != nil {
+		return x.MessagesPerSecond
+	}
+	return 0
+}
+
+func (x *Rate) GetBytesPerSecond() uint64 {
+	if x != nil {
+		return x.BytesPerSecond
+	}
+	return 0
+}
+
 type CheckPeerRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
+	Domain        string                 `protobuf:"bytes,1,opt,name=domain,proto3" json:"domain,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CheckPeerRequest) Reset() {
 	*x = CheckPeerRequest{}
-	mi := &file_fedrelay_v1_links_proto_msgTypes[2]
+	mi := &file_fedrelay_v1_links_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -113,7 +314,7 @@ func (x *CheckPeerRequest) String() string {
 func (*CheckPeerRequest) ProtoMessage() {}
 
 func (x *CheckPeerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_links_proto_msgTypes[2]
+	mi := &file_fedrelay_v1_links_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -126,18 +327,32 @@ func (x *CheckPeerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckPeerRequest.ProtoReflect.Descriptor instead.
 func (*CheckPeerRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{2}
+	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *CheckPeerRequest) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
 }
 
 type CheckPeerResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Domain string                 `protobuf:"bytes,1,opt,name=domain,proto3" json:"domain,omitempty"`
+	// Whether no step failed.
+	Ok bool `protobuf:"varint,2,opt,name=ok,proto3" json:"ok,omitempty"`
+	// The steps for each address in turn, up to the first that failed there.
+	Steps []*CheckStep `protobuf:"bytes,3,rep,name=steps,proto3" json:"steps,omitempty"`
+	// Whether a link is up, whatever the steps found.
+	Linked        bool `protobuf:"varint,4,opt,name=linked,proto3" json:"linked,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CheckPeerResponse) Reset() {
 	*x = CheckPeerResponse{}
-	mi := &file_fedrelay_v1_links_proto_msgTypes[3]
+	mi := &file_fedrelay_v1_links_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -149,7 +364,7 @@ func (x *CheckPeerResponse) String() string {
 func (*CheckPeerResponse) ProtoMessage() {}
 
 func (x *CheckPeerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_links_proto_msgTypes[3]
+	mi := &file_fedrelay_v1_links_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -162,19 +377,127 @@ func (x *CheckPeerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckPeerResponse.ProtoReflect.Descriptor instead.
 func (*CheckPeerResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{3}
+	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *CheckPeerResponse) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
+}
+
+func (x *CheckPeerResponse) GetOk() bool {
+	if x != nil {
+		return x.Ok
+	}
+	return false
+}
+
+func (x *CheckPeerResponse) GetSteps() []*CheckStep {
+	if x != nil {
+		return x.Steps
+	}
+	return nil
+}
+
+func (x *CheckPeerResponse) GetLinked() bool {
+	if x != nil {
+		return x.Linked
+	}
+	return false
+}
+
+type CheckStep struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty for a peer without addresses, which is judged by its own last dial.
+	Address string `protobuf:"bytes,1,opt,name=address,proto3" json:"address,omitempty"`
+	// name, udp, handshake, key or hello.
+	Step   string `protobuf:"bytes,2,opt,name=step,proto3" json:"step,omitempty"`
+	Ok     bool   `protobuf:"varint,3,opt,name=ok,proto3" json:"ok,omitempty"`
+	Detail string `protobuf:"bytes,4,opt,name=detail,proto3" json:"detail,omitempty"`
+	// What to do about a failure.
+	Fix           string `protobuf:"bytes,5,opt,name=fix,proto3" json:"fix,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckStep) Reset() {
+	*x = CheckStep{}
+	mi := &file_fedrelay_v1_links_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckStep) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckStep) ProtoMessage() {}
+
+func (x *CheckStep) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_v1_links_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckStep.ProtoReflect.Descriptor instead.
+func (*CheckStep) Descriptor() ([]byte, []int) {
+	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *CheckStep) GetAddress() string {
+	if x != nil {
+		return x.Address
+	}
+	return ""
+}
+
+func (x *CheckStep) GetStep() string {
+	if x != nil {
+		return x.Step
+	}
+	return ""
+}
+
+func (x *CheckStep) GetOk() bool {
+	if x != nil {
+		return x.Ok
+	}
+	return false
+}
+
+func (x *CheckStep) GetDetail() string {
+	if x != nil {
+		return x.Detail
+	}
+	return ""
+}
+
+func (x *CheckStep) GetFix() string {
+	if x != nil {
+		return x.Fix
+	}
+	return ""
 }
 
 type RetryPeerRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	OperationId   string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	Domain        string                 `protobuf:"bytes,2,opt,name=domain,proto3" json:"domain,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RetryPeerRequest) Reset() {
 	*x = RetryPeerRequest{}
-	mi := &file_fedrelay_v1_links_proto_msgTypes[4]
+	mi := &file_fedrelay_v1_links_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -186,7 +509,7 @@ func (x *RetryPeerRequest) String() string {
 func (*RetryPeerRequest) ProtoMessage() {}
 
 func (x *RetryPeerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_links_proto_msgTypes[4]
+	mi := &file_fedrelay_v1_links_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -199,12 +522,19 @@ func (x *RetryPeerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RetryPeerRequest.ProtoReflect.Descriptor instead.
 func (*RetryPeerRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{4}
+	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *RetryPeerRequest) GetOperationId() string {
 	if x != nil {
 		return x.OperationId
+	}
+	return ""
+}
+
+func (x *RetryPeerRequest) GetDomain() string {
+	if x != nil {
+		return x.Domain
 	}
 	return ""
 }
@@ -217,7 +547,7 @@ type RetryPeerResponse struct {
 
 func (x *RetryPeerResponse) Reset() {
 	*x = RetryPeerResponse{}
-	mi := &file_fedrelay_v1_links_proto_msgTypes[5]
+	mi := &file_fedrelay_v1_links_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -229,7 +559,7 @@ func (x *RetryPeerResponse) String() string {
 func (*RetryPeerResponse) ProtoMessage() {}
 
 func (x *RetryPeerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_links_proto_msgTypes[5]
+	mi := &file_fedrelay_v1_links_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -242,19 +572,20 @@ func (x *RetryPeerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RetryPeerResponse.ProtoReflect.Descriptor instead.
 func (*RetryPeerResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{5}
+	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{8}
 }
 
 type PausePeerRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	OperationId   string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	Domain        string                 `protobuf:"bytes,2,opt,name=domain,proto3" json:"domain,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PausePeerRequest) Reset() {
 	*x = PausePeerRequest{}
-	mi := &file_fedrelay_v1_links_proto_msgTypes[6]
+	mi := &file_fedrelay_v1_links_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -266,7 +597,7 @@ func (x *PausePeerRequest) String() string {
 func (*PausePeerRequest) ProtoMessage() {}
 
 func (x *PausePeerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_links_proto_msgTypes[6]
+	mi := &file_fedrelay_v1_links_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -279,7 +610,7 @@ func (x *PausePeerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PausePeerRequest.ProtoReflect.Descriptor instead.
 func (*PausePeerRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{6}
+	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *PausePeerRequest) GetOperationId() string {
@@ -289,15 +620,24 @@ func (x *PausePeerRequest) GetOperationId() string {
 	return ""
 }
 
+func (x *PausePeerRequest) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
+}
+
 type PausePeerResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// False if the peer was paused already.
+	Changed       bool `protobuf:"varint,1,opt,name=changed,proto3" json:"changed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PausePeerResponse) Reset() {
 	*x = PausePeerResponse{}
-	mi := &file_fedrelay_v1_links_proto_msgTypes[7]
+	mi := &file_fedrelay_v1_links_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -309,7 +649,7 @@ func (x *PausePeerResponse) String() string {
 func (*PausePeerResponse) ProtoMessage() {}
 
 func (x *PausePeerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_links_proto_msgTypes[7]
+	mi := &file_fedrelay_v1_links_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -322,19 +662,27 @@ func (x *PausePeerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PausePeerResponse.ProtoReflect.Descriptor instead.
 func (*PausePeerResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{7}
+	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *PausePeerResponse) GetChanged() bool {
+	if x != nil {
+		return x.Changed
+	}
+	return false
 }
 
 type ResumePeerRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	OperationId   string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	Domain        string                 `protobuf:"bytes,2,opt,name=domain,proto3" json:"domain,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ResumePeerRequest) Reset() {
 	*x = ResumePeerRequest{}
-	mi := &file_fedrelay_v1_links_proto_msgTypes[8]
+	mi := &file_fedrelay_v1_links_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -346,7 +694,7 @@ func (x *ResumePeerRequest) String() string {
 func (*ResumePeerRequest) ProtoMessage() {}
 
 func (x *ResumePeerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_links_proto_msgTypes[8]
+	mi := &file_fedrelay_v1_links_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -359,7 +707,7 @@ func (x *ResumePeerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumePeerRequest.ProtoReflect.Descriptor instead.
 func (*ResumePeerRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{8}
+	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ResumePeerRequest) GetOperationId() string {
@@ -369,15 +717,24 @@ func (x *ResumePeerRequest) GetOperationId() string {
 	return ""
 }
 
+func (x *ResumePeerRequest) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
+}
+
 type ResumePeerResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// False if the peer was not paused.
+	Changed       bool `protobuf:"varint,1,opt,name=changed,proto3" json:"changed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ResumePeerResponse) Reset() {
 	*x = ResumePeerResponse{}
-	mi := &file_fedrelay_v1_links_proto_msgTypes[9]
+	mi := &file_fedrelay_v1_links_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -389,7 +746,7 @@ func (x *ResumePeerResponse) String() string {
 func (*ResumePeerResponse) ProtoMessage() {}
 
 func (x *ResumePeerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_links_proto_msgTypes[9]
+	mi := &file_fedrelay_v1_links_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -402,27 +759,68 @@ func (x *ResumePeerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumePeerResponse.ProtoReflect.Descriptor instead.
 func (*ResumePeerResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{9}
+	return file_fedrelay_v1_links_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *ResumePeerResponse) GetChanged() bool {
+	if x != nil {
+		return x.Changed
+	}
+	return false
 }
 
 var File_fedrelay_v1_links_proto protoreflect.FileDescriptor
 
 const file_fedrelay_v1_links_proto_rawDesc = "" +
 	"\n" +
-	"\x17fedrelay/v1/links.proto\x12\vfedrelay.v1\"\x10\n" +
-	"\x0eGetPeerRequest\"\x11\n" +
-	"\x0fGetPeerResponse\"\x12\n" +
-	"\x10CheckPeerRequest\"\x13\n" +
-	"\x11CheckPeerResponse\"5\n" +
+	"\x17fedrelay/v1/links.proto\x12\vfedrelay.v1\x1a\x18fedrelay/v1/status.proto\"(\n" +
+	"\x0eGetPeerRequest\x12\x16\n" +
+	"\x06domain\x18\x01 \x01(\tR\x06domain\"\xc1\x02\n" +
+	"\x0fGetPeerResponse\x12/\n" +
+	"\x06status\x18\x01 \x01(\v2\x17.fedrelay.v1.PeerStatusR\x06status\x120\n" +
+	"\bproblems\x18\x02 \x03(\v2\x14.fedrelay.v1.ProblemR\bproblems\x12\x1c\n" +
+	"\taddresses\x18\x03 \x03(\tR\taddresses\x12\x12\n" +
+	"\x04keys\x18\x04 \x03(\tR\x04keys\x12'\n" +
+	"\x05links\x18\x05 \x03(\v2\x11.fedrelay.v1.LinkR\x05links\x128\n" +
+	"\x0eoutbound_limit\x18\x06 \x01(\v2\x11.fedrelay.v1.RateR\routboundLimit\x126\n" +
+	"\rinbound_limit\x18\a \x01(\v2\x11.fedrelay.v1.RateR\finboundLimit\"\xac\x01\n" +
+	"\x04Link\x12\x18\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x10\n" +
+	"\x03key\x18\x02 \x01(\tR\x03key\x12\x18\n" +
+	"\adialled\x18\x03 \x01(\bR\adialled\x12,\n" +
+	"\x12round_trip_seconds\x18\x04 \x01(\x01R\x10roundTripSeconds\x120\n" +
+	"\n" +
+	"peer_limit\x18\x05 \x01(\v2\x11.fedrelay.v1.RateR\tpeerLimit\"`\n" +
+	"\x04Rate\x12.\n" +
+	"\x13messages_per_second\x18\x01 \x01(\x04R\x11messagesPerSecond\x12(\n" +
+	"\x10bytes_per_second\x18\x02 \x01(\x04R\x0ebytesPerSecond\"*\n" +
+	"\x10CheckPeerRequest\x12\x16\n" +
+	"\x06domain\x18\x01 \x01(\tR\x06domain\"\x81\x01\n" +
+	"\x11CheckPeerResponse\x12\x16\n" +
+	"\x06domain\x18\x01 \x01(\tR\x06domain\x12\x0e\n" +
+	"\x02ok\x18\x02 \x01(\bR\x02ok\x12,\n" +
+	"\x05steps\x18\x03 \x03(\v2\x16.fedrelay.v1.CheckStepR\x05steps\x12\x16\n" +
+	"\x06linked\x18\x04 \x01(\bR\x06linked\"s\n" +
+	"\tCheckStep\x12\x18\n" +
+	"\aaddress\x18\x01 \x01(\tR\aaddress\x12\x12\n" +
+	"\x04step\x18\x02 \x01(\tR\x04step\x12\x0e\n" +
+	"\x02ok\x18\x03 \x01(\bR\x02ok\x12\x16\n" +
+	"\x06detail\x18\x04 \x01(\tR\x06detail\x12\x10\n" +
+	"\x03fix\x18\x05 \x01(\tR\x03fix\"M\n" +
 	"\x10RetryPeerRequest\x12!\n" +
-	"\foperation_id\x18\x01 \x01(\tR\voperationId\"\x13\n" +
-	"\x11RetryPeerResponse\"5\n" +
+	"\foperation_id\x18\x01 \x01(\tR\voperationId\x12\x16\n" +
+	"\x06domain\x18\x02 \x01(\tR\x06domain\"\x13\n" +
+	"\x11RetryPeerResponse\"M\n" +
 	"\x10PausePeerRequest\x12!\n" +
-	"\foperation_id\x18\x01 \x01(\tR\voperationId\"\x13\n" +
-	"\x11PausePeerResponse\"6\n" +
+	"\foperation_id\x18\x01 \x01(\tR\voperationId\x12\x16\n" +
+	"\x06domain\x18\x02 \x01(\tR\x06domain\"-\n" +
+	"\x11PausePeerResponse\x12\x18\n" +
+	"\achanged\x18\x01 \x01(\bR\achanged\"N\n" +
 	"\x11ResumePeerRequest\x12!\n" +
-	"\foperation_id\x18\x01 \x01(\tR\voperationId\"\x14\n" +
-	"\x12ResumePeerResponseB*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
+	"\foperation_id\x18\x01 \x01(\tR\voperationId\x12\x16\n" +
+	"\x06domain\x18\x02 \x01(\tR\x06domain\".\n" +
+	"\x12ResumePeerResponse\x12\x18\n" +
+	"\achanged\x18\x01 \x01(\bR\achangedB*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
 
 var (
 	file_fedrelay_v1_links_proto_rawDescOnce sync.Once
@@ -436,25 +834,37 @@ func file_fedrelay_v1_links_proto_rawDescGZIP() []byte {
 	return file_fedrelay_v1_links_proto_rawDescData
 }
 
-var file_fedrelay_v1_links_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_fedrelay_v1_links_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_fedrelay_v1_links_proto_goTypes = []any{
 	(*GetPeerRequest)(nil),     // 0: fedrelay.v1.GetPeerRequest
 	(*GetPeerResponse)(nil),    // 1: fedrelay.v1.GetPeerResponse
-	(*CheckPeerRequest)(nil),   // 2: fedrelay.v1.CheckPeerRequest
-	(*CheckPeerResponse)(nil),  // 3: fedrelay.v1.CheckPeerResponse
-	(*RetryPeerRequest)(nil),   // 4: fedrelay.v1.RetryPeerRequest
-	(*RetryPeerResponse)(nil),  // 5: fedrelay.v1.RetryPeerResponse
-	(*PausePeerRequest)(nil),   // 6: fedrelay.v1.PausePeerRequest
-	(*PausePeerResponse)(nil),  // 7: fedrelay.v1.PausePeerResponse
-	(*ResumePeerRequest)(nil),  // 8: fedrelay.v1.ResumePeerRequest
-	(*ResumePeerResponse)(nil), // 9: fedrelay.v1.ResumePeerResponse
+	(*Link)(nil),               // 2: fedrelay.v1.Link
+	(*Rate)(nil),               // 3: fedrelay.v1.Rate
+	(*CheckPeerRequest)(nil),   // 4: fedrelay.v1.CheckPeerRequest
+	(*CheckPeerResponse)(nil),  // 5: fedrelay.v1.CheckPeerResponse
+	(*CheckStep)(nil),          // 6: fedrelay.v1.CheckStep
+	(*RetryPeerRequest)(nil),   // 7: fedrelay.v1.RetryPeerRequest
+	(*RetryPeerResponse)(nil),  // 8: fedrelay.v1.RetryPeerResponse
+	(*PausePeerRequest)(nil),   // 9: fedrelay.v1.PausePeerRequest
+	(*PausePeerResponse)(nil),  // 10: fedrelay.v1.PausePeerResponse
+	(*ResumePeerRequest)(nil),  // 11: fedrelay.v1.ResumePeerRequest
+	(*ResumePeerResponse)(nil), // 12: fedrelay.v1.ResumePeerResponse
+	(*PeerStatus)(nil),         // 13: fedrelay.v1.PeerStatus
+	(*Problem)(nil),            // 14: fedrelay.v1.Problem
 }
 var file_fedrelay_v1_links_proto_depIdxs = []int32{
-	0, // [0:0] is the sub-list for method output_type
-	0, // [0:0] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	13, // 0: fedrelay.v1.GetPeerResponse.status:type_name -> fedrelay.v1.PeerStatus
+	14, // 1: fedrelay.v1.GetPeerResponse.problems:type_name -> fedrelay.v1.Problem
+	2,  // 2: fedrelay.v1.GetPeerResponse.links:type_name -> fedrelay.v1.Link
+	3,  // 3: fedrelay.v1.GetPeerResponse.outbound_limit:type_name -> fedrelay.v1.Rate
+	3,  // 4: fedrelay.v1.GetPeerResponse.inbound_limit:type_name -> fedrelay.v1.Rate
+	3,  // 5: fedrelay.v1.Link.peer_limit:type_name -> fedrelay.v1.Rate
+	6,  // 6: fedrelay.v1.CheckPeerResponse.steps:type_name -> fedrelay.v1.CheckStep
+	7,  // [7:7] is the sub-list for method output_type
+	7,  // [7:7] is the sub-list for method input_type
+	7,  // [7:7] is the sub-list for extension type_name
+	7,  // [7:7] is the sub-list for extension extendee
+	0,  // [0:7] is the sub-list for field type_name
 }
 
 func init() { file_fedrelay_v1_links_proto_init() }
@@ -462,13 +872,14 @@ func file_fedrelay_v1_links_proto_init() {
 	if File_fedrelay_v1_links_proto != nil {
 		return
 	}
+	file_fedrelay_v1_status_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fedrelay_v1_links_proto_rawDesc), len(file_fedrelay_v1_links_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   10,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

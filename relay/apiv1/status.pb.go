@@ -218,7 +218,8 @@ func (x *Problem) GetNeedsPerson() bool {
 type PeerStatus struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Domain string                 `protobuf:"bytes,1,opt,name=domain,proto3" json:"domain,omitempty"`
-	// connected, retrying, waiting, paused or quarantined.
+	// connected, retrying, waiting (for the peer to dial, or to end a pause of
+	// its own), paused or quarantined.
 	State string `protobuf:"bytes,2,opt,name=state,proto3" json:"state,omitempty"`
 	// closed, open or half-open.
 	Breaker string `protobuf:"bytes,3,opt,name=breaker,proto3" json:"breaker,omitempty"`
@@ -258,7 +259,28 @@ type PeerStatus struct {
 	DeliveredRate float64 `protobuf:"fixed64,23,opt,name=delivered_rate,json=deliveredRate,proto3" json:"delivered_rate,omitempty"`
 	ReceivedRate  float64 `protobuf:"fixed64,24,opt,name=received_rate,json=receivedRate,proto3" json:"received_rate,omitempty"`
 	// ok, degraded or stuck. Anything but ok has an entry in `problems`.
-	Health        string `protobuf:"bytes,25,opt,name=health,proto3" json:"health,omitempty"`
+	Health string `protobuf:"bytes,25,opt,name=health,proto3" json:"health,omitempty"`
+	// Whether a link is up. One that is paused carries only heartbeats.
+	Linked bool `protobuf:"varint,26,opt,name=linked,proto3" json:"linked,omitempty"`
+	// When the link last came up or went down, or else when the peer was loaded.
+	Since *timestamppb.Timestamp `protobuf:"bytes,27,opt,name=since,proto3" json:"since,omitempty"`
+	// Unset unless the peer is paused here.
+	PausedAt     *timestamppb.Timestamp `protobuf:"bytes,28,opt,name=paused_at,json=pausedAt,proto3" json:"paused_at,omitempty"`
+	PausedByPeer bool                   `protobuf:"varint,29,opt,name=paused_by_peer,json=pausedByPeer,proto3" json:"paused_by_peer,omitempty"`
+	// When the peer last took a message, if it has since the relay started.
+	LastTakenAt *timestamppb.Timestamp `protobuf:"bytes,30,opt,name=last_taken_at,json=lastTakenAt,proto3" json:"last_taken_at,omitempty"`
+	// Why the busy lanes wait.
+	Busy []*BusyLanes `protobuf:"bytes,31,rep,name=busy,proto3" json:"busy,omitempty"`
+	// outbound or peer, while messages wait for a rate limit of this relay's or
+	// of the peer's.
+	LimitedBy string `protobuf:"bytes,32,opt,name=limited_by,json=limitedBy,proto3" json:"limited_by,omitempty"`
+	// When a Send was refused with QUEUE_FULL, unless one has been taken since.
+	QueueFullAt *timestamppb.Timestamp `protobuf:"bytes,33,opt,name=queue_full_at,json=queueFullAt,proto3" json:"queue_full_at,omitempty"`
+	// Since when the most neglected mailbox has held messages and had none taken
+	// out, within this run of the relay. Unset when the inbox is empty.
+	InboxIdleSince *timestamppb.Timestamp `protobuf:"bytes,34,opt,name=inbox_idle_since,json=inboxIdleSince,proto3" json:"inbox_idle_since,omitempty"`
+	// The reason for which this relay is telling the peer to wait, if it is.
+	InboundBusy   string `protobuf:"bytes,35,opt,name=inbound_busy,json=inboundBusy,proto3" json:"inbound_busy,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -468,6 +490,139 @@ func (x *PeerStatus) GetHealth() string {
 	return ""
 }
 
+func (x *PeerStatus) GetLinked() bool {
+	if x != nil {
+		return x.Linked
+	}
+	return false
+}
+
+func (x *PeerStatus) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
+func (x *PeerStatus) GetPausedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.PausedAt
+	}
+	return nil
+}
+
+func (x *PeerStatus) GetPausedByPeer() bool {
+	if x != nil {
+		return x.PausedByPeer
+	}
+	return false
+}
+
+func (x *PeerStatus) GetLastTakenAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.LastTakenAt
+	}
+	return nil
+}
+
+func (x *PeerStatus) GetBusy() []*BusyLanes {
+	if x != nil {
+		return x.Busy
+	}
+	return nil
+}
+
+func (x *PeerStatus) GetLimitedBy() string {
+	if x != nil {
+		return x.LimitedBy
+	}
+	return ""
+}
+
+func (x *PeerStatus) GetQueueFullAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.QueueFullAt
+	}
+	return nil
+}
+
+func (x *PeerStatus) GetInboxIdleSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.InboxIdleSince
+	}
+	return nil
+}
+
+func (x *PeerStatus) GetInboundBusy() string {
+	if x != nil {
+		return x.InboundBusy
+	}
+	return ""
+}
+
+// BusyLanes is the lanes that wait for one reason.
+type BusyLanes struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// MAILBOX_FULL, RATE_LIMITED, DISK_FULL, QUARANTINED, or else UNAVAILABLE.
+	Reason string `protobuf:"bytes,1,opt,name=reason,proto3" json:"reason,omitempty"`
+	Lanes  uint32 `protobuf:"varint,2,opt,name=lanes,proto3" json:"lanes,omitempty"`
+	// Since when the one that has waited longest has had nothing taken.
+	Since         *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=since,proto3" json:"since,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *BusyLanes) Reset() {
+	*x = BusyLanes{}
+	mi := &file_fedrelay_v1_status_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *BusyLanes) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*BusyLanes) ProtoMessage() {}
+
+func (x *BusyLanes) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_v1_status_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use BusyLanes.ProtoReflect.Descriptor instead.
+func (*BusyLanes) Descriptor() ([]byte, []int) {
+	return file_fedrelay_v1_status_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *BusyLanes) GetReason() string {
+	if x != nil {
+		return x.Reason
+	}
+	return ""
+}
+
+func (x *BusyLanes) GetLanes() uint32 {
+	if x != nil {
+		return x.Lanes
+	}
+	return 0
+}
+
+func (x *BusyLanes) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
 type CollectionStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -482,14 +637,16 @@ type CollectionStatus struct {
 	// The other members.
 	Members []*MemberStatus `protobuf:"bytes,8,rep,name=members,proto3" json:"members,omitempty"`
 	// The members that a recovery still waits for.
-	WaitingFor    []string `protobuf:"bytes,9,rep,name=waiting_for,json=waitingFor,proto3" json:"waiting_for,omitempty"`
+	WaitingFor []string `protobuf:"bytes,9,rep,name=waiting_for,json=waitingFor,proto3" json:"waiting_for,omitempty"`
+	// Whether max_bytes refused the last write, or holds up a member's changes.
+	Full          bool `protobuf:"varint,10,opt,name=full,proto3" json:"full,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CollectionStatus) Reset() {
 	*x = CollectionStatus{}
-	mi := &file_fedrelay_v1_status_proto_msgTypes[4]
+	mi := &file_fedrelay_v1_status_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -501,7 +658,7 @@ func (x *CollectionStatus) String() string {
 func (*CollectionStatus) ProtoMessage() {}
 
 func (x *CollectionStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_status_proto_msgTypes[4]
+	mi := &file_fedrelay_v1_status_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -514,7 +671,7 @@ func (x *CollectionStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CollectionStatus.ProtoReflect.Descriptor instead.
 func (*CollectionStatus) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_status_proto_rawDescGZIP(), []int{4}
+	return file_fedrelay_v1_status_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *CollectionStatus) GetName() string {
@@ -580,6 +737,13 @@ func (x *CollectionStatus) GetWaitingFor() []string {
 	return nil
 }
 
+func (x *CollectionStatus) GetFull() bool {
+	if x != nil {
+		return x.Full
+	}
+	return false
+}
+
 type MemberStatus struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Domain string                 `protobuf:"bytes,1,opt,name=domain,proto3" json:"domain,omitempty"`
@@ -599,7 +763,7 @@ type MemberStatus struct {
 
 func (x *MemberStatus) Reset() {
 	*x = MemberStatus{}
-	mi := &file_fedrelay_v1_status_proto_msgTypes[5]
+	mi := &file_fedrelay_v1_status_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -611,7 +775,7 @@ func (x *MemberStatus) String() string {
 func (*MemberStatus) ProtoMessage() {}
 
 func (x *MemberStatus) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_status_proto_msgTypes[5]
+	mi := &file_fedrelay_v1_status_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -624,7 +788,7 @@ func (x *MemberStatus) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MemberStatus.ProtoReflect.Descriptor instead.
 func (*MemberStatus) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_status_proto_rawDescGZIP(), []int{5}
+	return file_fedrelay_v1_status_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *MemberStatus) GetDomain() string {
@@ -685,7 +849,7 @@ type Incident struct {
 
 func (x *Incident) Reset() {
 	*x = Incident{}
-	mi := &file_fedrelay_v1_status_proto_msgTypes[6]
+	mi := &file_fedrelay_v1_status_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -697,7 +861,7 @@ func (x *Incident) String() string {
 func (*Incident) ProtoMessage() {}
 
 func (x *Incident) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_status_proto_msgTypes[6]
+	mi := &file_fedrelay_v1_status_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -710,7 +874,7 @@ func (x *Incident) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Incident.ProtoReflect.Descriptor instead.
 func (*Incident) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_status_proto_rawDescGZIP(), []int{6}
+	return file_fedrelay_v1_status_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Incident) GetKind() string {
@@ -765,7 +929,8 @@ const file_fedrelay_v1_status_proto_rawDesc = "" +
 	"\asubject\x18\x01 \x01(\tR\asubject\x12\x14\n" +
 	"\x05cause\x18\x02 \x01(\tR\x05cause\x12\x10\n" +
 	"\x03fix\x18\x03 \x01(\tR\x03fix\x12!\n" +
-	"\fneeds_person\x18\x04 \x01(\bR\vneedsPerson\"\xe0\x06\n" +
+	"\fneeds_person\x18\x04 \x01(\bR\vneedsPerson\"\xbd\n" +
+	"\n" +
 	"\n" +
 	"PeerStatus\x12\x16\n" +
 	"\x06domain\x18\x01 \x01(\tR\x06domain\x12\x14\n" +
@@ -799,7 +964,22 @@ const file_fedrelay_v1_status_proto_rawDesc = "" +
 	"\raccepted_rate\x18\x16 \x01(\x01R\facceptedRate\x12%\n" +
 	"\x0edelivered_rate\x18\x17 \x01(\x01R\rdeliveredRate\x12#\n" +
 	"\rreceived_rate\x18\x18 \x01(\x01R\freceivedRate\x12\x16\n" +
-	"\x06health\x18\x19 \x01(\tR\x06health\"\x99\x02\n" +
+	"\x06health\x18\x19 \x01(\tR\x06health\x12\x16\n" +
+	"\x06linked\x18\x1a \x01(\bR\x06linked\x120\n" +
+	"\x05since\x18\x1b \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x127\n" +
+	"\tpaused_at\x18\x1c \x01(\v2\x1a.google.protobuf.TimestampR\bpausedAt\x12$\n" +
+	"\x0epaused_by_peer\x18\x1d \x01(\bR\fpausedByPeer\x12>\n" +
+	"\rlast_taken_at\x18\x1e \x01(\v2\x1a.google.protobuf.TimestampR\vlastTakenAt\x12*\n" +
+	"\x04busy\x18\x1f \x03(\v2\x16.fedrelay.v1.BusyLanesR\x04busy\x12\x1d\n" +
+	"\n" +
+	"limited_by\x18  \x01(\tR\tlimitedBy\x12>\n" +
+	"\rqueue_full_at\x18! \x01(\v2\x1a.google.protobuf.TimestampR\vqueueFullAt\x12D\n" +
+	"\x10inbox_idle_since\x18\" \x01(\v2\x1a.google.protobuf.TimestampR\x0einboxIdleSince\x12!\n" +
+	"\finbound_busy\x18# \x01(\tR\vinboundBusy\"k\n" +
+	"\tBusyLanes\x12\x16\n" +
+	"\x06reason\x18\x01 \x01(\tR\x06reason\x12\x14\n" +
+	"\x05lanes\x18\x02 \x01(\rR\x05lanes\x120\n" +
+	"\x05since\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\"\xad\x02\n" +
 	"\x10CollectionStatus\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x16\n" +
@@ -813,7 +993,9 @@ const file_fedrelay_v1_status_proto_rawDesc = "" +
 	"disk_bytes\x18\a \x01(\x04R\tdiskBytes\x123\n" +
 	"\amembers\x18\b \x03(\v2\x19.fedrelay.v1.MemberStatusR\amembers\x12\x1f\n" +
 	"\vwaiting_for\x18\t \x03(\tR\n" +
-	"waitingFor\"\x9e\x01\n" +
+	"waitingFor\x12\x12\n" +
+	"\x04full\x18\n" +
+	" \x01(\bR\x04full\"\x9e\x01\n" +
 	"\fMemberStatus\x12\x16\n" +
 	"\x06domain\x18\x01 \x01(\tR\x06domain\x12\x14\n" +
 	"\x05state\x18\x02 \x01(\tR\x05state\x12\x10\n" +
@@ -841,32 +1023,40 @@ func file_fedrelay_v1_status_proto_rawDescGZIP() []byte {
 	return file_fedrelay_v1_status_proto_rawDescData
 }
 
-var file_fedrelay_v1_status_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_fedrelay_v1_status_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_fedrelay_v1_status_proto_goTypes = []any{
 	(*StatusRequest)(nil),         // 0: fedrelay.v1.StatusRequest
 	(*StatusResponse)(nil),        // 1: fedrelay.v1.StatusResponse
 	(*Problem)(nil),               // 2: fedrelay.v1.Problem
 	(*PeerStatus)(nil),            // 3: fedrelay.v1.PeerStatus
-	(*CollectionStatus)(nil),      // 4: fedrelay.v1.CollectionStatus
-	(*MemberStatus)(nil),          // 5: fedrelay.v1.MemberStatus
-	(*Incident)(nil),              // 6: fedrelay.v1.Incident
-	(*timestamppb.Timestamp)(nil), // 7: google.protobuf.Timestamp
+	(*BusyLanes)(nil),             // 4: fedrelay.v1.BusyLanes
+	(*CollectionStatus)(nil),      // 5: fedrelay.v1.CollectionStatus
+	(*MemberStatus)(nil),          // 6: fedrelay.v1.MemberStatus
+	(*Incident)(nil),              // 7: fedrelay.v1.Incident
+	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
 }
 var file_fedrelay_v1_status_proto_depIdxs = []int32{
-	3, // 0: fedrelay.v1.StatusResponse.peers:type_name -> fedrelay.v1.PeerStatus
-	4, // 1: fedrelay.v1.StatusResponse.collections:type_name -> fedrelay.v1.CollectionStatus
-	6, // 2: fedrelay.v1.StatusResponse.incidents:type_name -> fedrelay.v1.Incident
-	2, // 3: fedrelay.v1.StatusResponse.problems:type_name -> fedrelay.v1.Problem
-	7, // 4: fedrelay.v1.PeerStatus.next_attempt:type_name -> google.protobuf.Timestamp
-	7, // 5: fedrelay.v1.PeerStatus.oldest_queued_at:type_name -> google.protobuf.Timestamp
-	5, // 6: fedrelay.v1.CollectionStatus.members:type_name -> fedrelay.v1.MemberStatus
-	7, // 7: fedrelay.v1.Incident.first_seen:type_name -> google.protobuf.Timestamp
-	7, // 8: fedrelay.v1.Incident.last_seen:type_name -> google.protobuf.Timestamp
-	9, // [9:9] is the sub-list for method output_type
-	9, // [9:9] is the sub-list for method input_type
-	9, // [9:9] is the sub-list for extension type_name
-	9, // [9:9] is the sub-list for extension extendee
-	0, // [0:9] is the sub-list for field type_name
+	3,  // 0: fedrelay.v1.StatusResponse.peers:type_name -> fedrelay.v1.PeerStatus
+	5,  // 1: fedrelay.v1.StatusResponse.collections:type_name -> fedrelay.v1.CollectionStatus
+	7,  // 2: fedrelay.v1.StatusResponse.incidents:type_name -> fedrelay.v1.Incident
+	2,  // 3: fedrelay.v1.StatusResponse.problems:type_name -> fedrelay.v1.Problem
+	8,  // 4: fedrelay.v1.PeerStatus.next_attempt:type_name -> google.protobuf.Timestamp
+	8,  // 5: fedrelay.v1.PeerStatus.oldest_queued_at:type_name -> google.protobuf.Timestamp
+	8,  // 6: fedrelay.v1.PeerStatus.since:type_name -> google.protobuf.Timestamp
+	8,  // 7: fedrelay.v1.PeerStatus.paused_at:type_name -> google.protobuf.Timestamp
+	8,  // 8: fedrelay.v1.PeerStatus.last_taken_at:type_name -> google.protobuf.Timestamp
+	4,  // 9: fedrelay.v1.PeerStatus.busy:type_name -> fedrelay.v1.BusyLanes
+	8,  // 10: fedrelay.v1.PeerStatus.queue_full_at:type_name -> google.protobuf.Timestamp
+	8,  // 11: fedrelay.v1.PeerStatus.inbox_idle_since:type_name -> google.protobuf.Timestamp
+	8,  // 12: fedrelay.v1.BusyLanes.since:type_name -> google.protobuf.Timestamp
+	6,  // 13: fedrelay.v1.CollectionStatus.members:type_name -> fedrelay.v1.MemberStatus
+	8,  // 14: fedrelay.v1.Incident.first_seen:type_name -> google.protobuf.Timestamp
+	8,  // 15: fedrelay.v1.Incident.last_seen:type_name -> google.protobuf.Timestamp
+	16, // [16:16] is the sub-list for method output_type
+	16, // [16:16] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_fedrelay_v1_status_proto_init() }
@@ -880,7 +1070,7 @@ func file_fedrelay_v1_status_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fedrelay_v1_status_proto_rawDesc), len(file_fedrelay_v1_status_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   7,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

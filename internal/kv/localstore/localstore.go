@@ -1,8 +1,11 @@
 // Package localstore keeps what is small and changes on its own schedule:
-// incidents, the links' retry state, the outcomes of admin calls, and decisions.
+// incidents, the links' retry state and pauses, the outcomes of admin calls,
+// and decisions.
 package localstore
 
 import (
+	"time"
+
 	"github.com/fedrelay/fedrelay/internal/incident"
 	"github.com/fedrelay/fedrelay/internal/keys"
 	"github.com/fedrelay/fedrelay/internal/kv"
@@ -12,6 +15,7 @@ import (
 const (
 	incidentTable = "i" // by keyed hash of the incident's ID
 	retryTable    = "r" // by keyed hash of the domain
+	pauseTable    = "p" // the same: since when
 )
 
 // Store is an [incident.Store] and a [peers.RetryStore].
@@ -58,7 +62,7 @@ func (s *Store) key(id incident.ID) []byte {
 // Retry returns a link's stored retry state.
 func (s *Store) Retry(domain string) (r peers.Retry, err error) {
 	err = s.kv.View(func(tx *kv.Tx) error {
-		if row, ok := tx.Get(s.retryKey(domain)); ok {
+		if row, ok := tx.Get(s.peerKey(retryTable, domain)); ok {
 			f := tx.Fields(row)
 			r = peers.Retry{Failures: int(f.Int()), Open: f.Bool(), NextAttempt: f.Time(), LastError: f.Text()}
 		}
@@ -70,12 +74,35 @@ func (s *Store) Retry(domain string) (r peers.Retry, err error) {
 // SaveRetry durably stores a link's retry state.
 func (s *Store) SaveRetry(domain string, r peers.Retry) error {
 	return s.kv.Update(func(tx *kv.Tx) error {
-		tx.Set(s.retryKey(domain), kv.Row{}.Int(int64(r.Failures)).Bool(r.Open).Time(r.NextAttempt).Text(r.LastError))
+		tx.Set(s.peerKey(retryTable, domain), kv.Row{}.Int(int64(r.Failures)).Bool(r.Open).Time(r.NextAttempt).Text(r.LastError))
 		return nil
 	})
 }
 
-func (s *Store) retryKey(domain string) []byte {
+// Pause returns since when a peer is paused, or the zero time.
+func (s *Store) Pause(domain string) (since time.Time, err error) {
+	err = s.kv.View(func(tx *kv.Tx) error {
+		if row, ok := tx.Get(s.peerKey(pauseTable, domain)); ok {
+			since = tx.Fields(row).Time()
+		}
+		return nil
+	})
+	return since, err
+}
+
+// SavePause durably pauses a peer, or with the zero time resumes it.
+func (s *Store) SavePause(domain string, since time.Time) error {
+	return s.kv.Update(func(tx *kv.Tx) error {
+		if key := s.peerKey(pauseTable, domain); since.IsZero() {
+			tx.Delete(key)
+		} else {
+			tx.Set(key, kv.Row{}.Time(since))
+		}
+		return nil
+	})
+}
+
+func (s *Store) peerKey(table, domain string) []byte {
 	sum := s.names.Sum([]byte(domain))
-	return append(kv.Key(retryTable), sum[:]...)
+	return append(kv.Key(table), sum[:]...)
 }

@@ -35,9 +35,10 @@ type lane struct {
 	oldest time.Time
 
 	// The rest is not stored.
-	floor   uint64 // no run of the lane is below it
-	unseen  uint64 // no run from here on has been offered to a consumer
-	change  uint64 // the store must be synced through this before the lane is read
+	moved   time.Time // when it was made or loaded, or last lost a message
+	floor   uint64    // no run of the lane is below it
+	unseen  uint64    // no run from here on has been offered to a consumer
+	change  uint64    // the store must be synced through this before the lane is read
 	touched bool
 }
 
@@ -105,12 +106,21 @@ func (b *box) oldest() (t time.Time) {
 	return t
 }
 
+func (b *box) idleSince() (t time.Time) {
+	for _, l := range b.lanes {
+		if t.IsZero() || l.moved.Before(t) {
+			t = l.moved
+		}
+	}
+	return t
+}
+
 // add appends a run to a lane. It fills in h's lane, number and sizes.
 func (b *box) add(tx *txn, mailbox string, h runHead, messages []queue.Message, ids []byte) *lane {
 	h.run, b.next = b.next, b.next+1
 	l := b.lanes[mailbox]
 	if l == nil {
-		l = &lane{id: h.run, mailbox: mailbox, oldest: h.sentAt}
+		l = &lane{id: h.run, mailbox: mailbox, oldest: h.sentAt, moved: tx.now}
 		b.lanes[mailbox], b.byID[l.id] = l, l
 	}
 	if b.messages == 0 || h.deadline.Before(b.nextExpiry) {
@@ -146,6 +156,7 @@ func (b *box) remove(tx *txn, h *runHead, indexes []int) (gone bool) {
 	}
 	b.messages -= int64(len(indexes))
 	l.messages -= int64(len(indexes))
+	l.moved = tx.now
 	b.touch(tx, l)
 	if h.holdsAny() {
 		b.writeHead(tx, h)

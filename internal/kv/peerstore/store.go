@@ -96,6 +96,7 @@ func Open(h host.Host, ring *keys.Ring, incidents *incident.Log, s *kv.Store) (*
 		return nil, err
 	}
 	for _, l := range st.in.lanes {
+		l.moved = h.Now()
 		st.leases.grown(l)
 	}
 	st.synced.Store(st.received)
@@ -163,7 +164,7 @@ func (s *Store) Stats() (stats queue.Stats, err error) {
 	s.kv.Exclusive(func() {
 		stats = queue.Stats{
 			Queued: s.out.messages, QueuedBytes: s.out.bytes, OldestQueued: s.out.oldest(),
-			Inbox: s.in.messages, InboxBytes: s.in.bytes,
+			Inbox: s.in.messages, InboxBytes: s.in.bytes, InboxIdleSince: s.in.idleSince(),
 			DeadLetters: s.dead.messages, DeadLetterBytes: s.dead.bytes, DeadLettersDropped: s.dead.dropped,
 		}
 	})

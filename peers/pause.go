@@ -1,0 +1,79 @@
+package peers
+
+import (
+	"slices"
+	"time"
+)
+
+// A link is paused or not for all of its life, by what the two hellos said. A
+// paused one carries heartbeats alone. It is kept up so that the peer knows why
+// nothing moves, and hears of the end at once even if it cannot be dialled.
+
+// SetPaused stops or resumes all traffic with the peer, durably, and reports
+// whether that changed anything. Once it has paused, nothing more is shipped or
+// taken.
+func (p *Peer) SetPaused(paused bool) (changed bool, err error) {
+	p.pausing <- struct{}{}
+	defer func() { <-p.pausing }()
+	if paused == p.isPaused() {
+		return false, nil
+	}
+	var since time.Time
+	if paused {
+		since = p.net.Host.Now()
+	}
+	if err := p.net.Retries.SavePause(p.domain, since); err != nil {
+		return false, err
+	}
+	p.mu.Lock()
+	p.pausedAt = since
+	links := slices.Clone(p.links)
+	p.mu.Unlock()
+	for _, l := range links {
+		l.cancel(errRenewed)
+	}
+	for _, l := range links {
+		<-l.served
+	}
+	if paused {
+		p.log.Info("paused")
+		return true, nil
+	}
+	p.log.Info("resumed")
+	if len(links) == 0 {
+		p.RetryNow()
+	}
+	return true, nil
+}
+
+func (p *Peer) isPaused() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return !p.pausedAt.IsZero()
+}
+
+// RetryNow cuts every wait short: it dials if there is no link, and asks again
+// for the lanes that were told to wait. A dial that fails counts for nothing.
+func (p *Peer) RetryNow() {
+	p.mu.Lock()
+	p.freeDial = true
+	p.abandon()
+	p.mu.Unlock()
+	p.changed.raise()
+	if s := p.shipper.Load(); s != nil {
+		s.hurry()
+	}
+}
+
+// carries reports whether neither side has paused the other.
+func (l *link) carries() bool { return !l.paused && !l.hello.GetPaused() }
+
+// idle stands in for the work of a link that is paused.
+func (l *link) idle() error {
+	select {
+	case <-time.After(provenAfter):
+		l.peer.answered(nil)
+	case <-l.ctx.Done():
+	}
+	return nil
+}
