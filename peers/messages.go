@@ -15,8 +15,7 @@ func (p *Peer) Send(submissions []queue.Submission) []queue.Admission {
 	for i := range submissions {
 		submissions[i].TTL = cmp.Or(submissions[i].TTL, limits.TTL)
 	}
-	admissions := p.store.Append(submissions, limits)
-	shipper := p.shipper.Load()
+	admissions := p.store.Append(submissions, limits, p.grew)
 	for i, a := range admissions {
 		if a.Err != nil {
 			if refusal.ReasonOf(a.Err) == refusal.QueueFull {
@@ -30,11 +29,14 @@ func (p *Peer) Send(submissions []queue.Submission) []queue.Admission {
 		if accepted > 0 && p.queueFull.Load() != nil {
 			p.queueFull.Store(nil)
 		}
-		if shipper != nil && accepted > 0 {
-			shipper.grew(submissions[i].Mailbox)
-		}
 	}
 	return admissions
+}
+
+func (p *Peer) grew(mailbox string) {
+	if shipper := p.shipper.Load(); shipper != nil {
+		shipper.grew(mailbox)
+	}
 }
 
 // Trace says what became of a message that was sent to the peer.

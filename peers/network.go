@@ -53,8 +53,8 @@ type Options struct {
 	// Store returns a peer's store, the same one each time.
 	Store   func(domain string) (Store, error)
 	Retries RetryStore
-	// Arrived is told, after the sync, that a mailbox has new messages.
-	Arrived func(mailbox string)
+	// Arrived is told of the mailboxes that gain messages from any peer.
+	Arrived queue.Grew
 	// Replicate runs on each link for as long as it is up. An error ends it.
 	Replicate func(context.Context, wire.Link) error
 }

@@ -88,18 +88,14 @@ func (r *receiver) accept(group []inbound) ([]queue.Verdict, queue.Standing) {
 		runs = append(runs, batch.runs...)
 	}
 	p := r.peer
-	verdicts, own, duplicates, err := p.store.Accept(runs, group[len(group)-1].standing, *p.Config())
+	verdicts, own, duplicates, err := p.store.Accept(runs, group[len(group)-1].standing, *p.Config(), p.net.Arrived)
 	if err != nil {
 		// The sender keeps its messages, and the link goes on carrying records.
 		return allBusy(len(runs), cmp.Or(refusal.ReasonOf(err), refusal.Unavailable)), queue.Standing{}
 	}
-	taken, told := 0, ""
-	for i, v := range verdicts {
+	taken := 0
+	for _, v := range verdicts {
 		taken += v.Taken - len(v.Refused)
-		if mailbox := runs[i].Mailbox; v.Taken > len(v.Refused) && mailbox != told {
-			p.net.Arrived(mailbox)
-			told = mailbox
-		}
 	}
 	p.counts.received.Add(uint64(taken - duplicates))
 	p.counts.duplicates.Add(uint64(duplicates))

@@ -25,10 +25,13 @@ const (
 
 // Intake is one lane inside a transaction, as the rules of admission see it.
 type Intake interface {
+	// Consider names the messages that the next calls refer to by index. A
+	// store can look for their ids together, which is faster than one by one.
+	Consider([]Message)
 	// Recall looks up a message's id, also among those kept so far.
-	Recall(Message) Recall
-	// Keep takes the message that was last recalled.
-	Keep(Message)
+	Recall(index int) Recall
+	// Keep takes a message.
+	Keep(index int)
 }
 
 // Usage is what an outbox or an inbox holds before a lane takes more.
@@ -62,8 +65,9 @@ type Admission struct {
 // succeeds even against a full queue.
 func (s Submission) Admit(limits config.Queue, used Usage, lane Intake) (duplicates int, err error) {
 	var count, bytes int64
+	lane.Consider(s.Messages)
 	for i, m := range s.Messages {
-		switch lane.Recall(m) {
+		switch lane.Recall(i) {
 		case Duplicate:
 			duplicates++
 		case Reused:
@@ -74,7 +78,7 @@ func (s Submission) Admit(limits config.Queue, used Usage, lane Intake) (duplica
 				return 0, refusal.Errorf(refusal.TooLarge,
 					"message %d alone is over queue.max_bytes (%d); raise it in the peer's file", i, limits.MaxBytes).At(i)
 			}
-			lane.Keep(m)
+			lane.Keep(i)
 			count, bytes = count+1, bytes+m.Size()
 		}
 	}
@@ -118,10 +122,12 @@ func (r Run) Follow(cursor, predecessors Stamp) Verdict {
 // together: the sender deletes whatever the verdict says is taken.
 func (r Run) Admit(v Verdict, limits config.Inbound, used Usage, lane Intake) (_ Verdict, duplicates int) {
 	allowed := slices.ContainsFunc(limits.Mailboxes, func(p config.Pattern) bool { return p.Match(r.Mailbox) })
-	for _, m := range r.Messages[v.Taken:] {
-		recall, reason := Unseen, refusal.Forbidden
+	rest := r.Messages[v.Taken:]
+	lane.Consider(rest)
+	for i, m := range rest {
+		recall, reason := lane.Recall(i), refusal.Forbidden
 		if allowed {
-			recall, reason = screen(m, limits, lane)
+			reason = screen(m, recall, limits)
 		}
 		switch {
 		case reason != "":
@@ -133,7 +139,7 @@ func (r Run) Admit(v Verdict, limits config.Inbound, used Usage, lane Intake) (_
 				v.Outcome = Busy
 				return v, duplicates
 			}
-			lane.Keep(m)
+			lane.Keep(i)
 			used.InLane++
 			used.Bytes += m.Size()
 		}
@@ -145,17 +151,17 @@ func (r Run) Admit(v Verdict, limits config.Inbound, used Usage, lane Intake) (_
 
 // screen gives the reason why m can never be taken, if there is one. A message
 // that is here already is a duplicate, even if the limits have since shrunk.
-func screen(m Message, limits config.Inbound, lane Intake) (Recall, refusal.Reason) {
+func screen(m Message, recall Recall, limits config.Inbound) refusal.Reason {
 	if reason := m.fault(); reason != "" {
-		return Unseen, reason
+		return reason
 	}
-	switch recall := lane.Recall(m); {
+	switch {
 	case recall == Reused:
-		return recall, refusal.IDReused
+		return refusal.IDReused
 	case recall == Unseen && (int64(len(m.Payload())) > limits.MaxMessageBytes || m.Size() > limits.MaxBytes):
-		return recall, refusal.TooLarge
+		return refusal.TooLarge
 	default:
-		return recall, ""
+		return ""
 	}
 }
 

@@ -112,8 +112,9 @@ func (s Submission) Readmit(limits config.Queue, used Usage) (n int, why refusal
 // anew is an intake to which every message is new.
 type anew struct{}
 
-func (anew) Recall(Message) Recall { return Unseen }
-func (anew) Keep(Message)          {}
+func (anew) Consider([]Message) {}
+func (anew) Recall(int) Recall  { return Unseen }
+func (anew) Keep(int)           {}
 
 // Readmit is [Submission.Readmit] for an incoming lane. It asks only for room,
 // as the messages were admitted once already.

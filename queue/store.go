@@ -13,10 +13,14 @@ import (
 type Outbox interface {
 	// Append takes all or none of each submission, by [Submission.Admit]. Those
 	// for one lane keep their order.
-	Append([]Submission, config.Queue) []Admission
+	Append([]Submission, config.Queue, Grew) []Admission
 	// Trace looks up a message by its id. It fails with NOT_FOUND.
 	Trace(tenant, mailbox, id string) (Fate, error)
 }
+
+// Grew is told that a lane has new messages. That may be before they are
+// synced, so that reading them overlaps the sync, for which a read waits anyway.
+type Grew func(mailbox string)
 
 // Fate is what became of a message. One that is neither queued nor dead has
 // been delivered.
@@ -105,7 +109,7 @@ type Sink interface {
 	// Accept judges the runs in order, by [Run.Follow] and [Run.Admit], and
 	// remembers the peer's standing. It returns its own, and how many messages
 	// it had already.
-	Accept([]Run, Standing, config.Peer) (_ []Verdict, own Standing, duplicates int, err error)
+	Accept([]Run, Standing, config.Peer, Grew) (_ []Verdict, own Standing, duplicates int, err error)
 	// Remembered returns the peer's standing as last seen.
 	Remembered() Standing
 	// Witness holds the store against the standing that the peer remembers of

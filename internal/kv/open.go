@@ -173,6 +173,7 @@ func (s *Store) options() *pebble.Options {
 		MemTableStopWritesThreshold: 4,
 		L0StopWritesThreshold:       48,
 	}
+	o.Experimental.SpanPolicyFunc = s.fileEnd
 	// Sealed values do not shrink.
 	o.ApplyCompressionSettings(func() pebble.DBCompressionSettings { return pebble.DBCompressionNone })
 	o.Levels[0].FilterPolicy = bloom.FilterPolicy(10)

@@ -22,6 +22,8 @@ type Store struct {
 	subject, dir string
 	signer       history.Signer
 	garbage      atomic.Int64 // bytes deleted since the last compaction of it all
+	written      atomic.Int64 // bytes, since the relay started
+	logBounds    atomic.Pointer[[][]byte]
 
 	// turn is held by the one transaction that may write, and to open or close
 	// the database. It is a channel because its holder may wait for the disk,
@@ -93,6 +95,7 @@ func (s *Store) apply(fn func(*Tx) error) (at history.Position, wrote bool, err 
 	}
 	s.head = tx.head
 	s.addGarbage(tx.garbage)
+	s.written.Add(int64(batch.Len()))
 	s.engine.space.written.Add(int64(batch.Len()))
 
 	s.mu.Lock()

@@ -31,15 +31,16 @@ type appendCall struct {
 type appendEntry struct {
 	*queue.Submission
 	limits *config.Queue
+	grew   queue.Grew
 	result *queue.Admission
 }
 
 // Append takes all or none of each submission.
-func (s *Store) Append(submissions []queue.Submission, limits config.Queue) []queue.Admission {
+func (s *Store) Append(submissions []queue.Submission, limits config.Queue, grew queue.Grew) []queue.Admission {
 	results := make([]queue.Admission, len(submissions))
 	c := &appendCall{entries: make([]appendEntry, len(submissions)), turn: make(chan bool, 1)}
 	for i := range submissions {
-		c.entries[i] = appendEntry{&submissions[i], &limits, &results[i]}
+		c.entries[i] = appendEntry{&submissions[i], &limits, grew, &results[i]}
 	}
 	if s.appends.join(c) || <-c.turn {
 		calls := s.appends.take()
@@ -140,6 +141,9 @@ func (s *Store) appendRun(tx *txn, entries []appendEntry, lowDisk error) []appen
 		s.out.add(tx, first.Mailbox, runHead{
 			epoch: tx.Epoch(), tag: s.lastTag, tenant: first.Tenant, sentAt: tx.now, deadline: tx.now.Add(first.TTL),
 		}, messages, ids)
+	}
+	if len(in.messages) > 0 {
+		first.grew(first.Mailbox)
 	}
 	return entries[n:]
 }

@@ -3,6 +3,7 @@ package peerstore
 import (
 	"encoding/binary"
 	"iter"
+	"runtime"
 )
 
 // idIndex says which blocks may hold an id, in about 11 bytes for each. It keeps
@@ -17,6 +18,9 @@ type idShard struct {
 	used  int
 }
 
+// slotsPerLine is how many fit in a line of the cache.
+const slotsPerLine = 8
+
 func (x *idIndex) locate(id idHash) (shard *idShard, fingerprint uint64) {
 	return &x[int(id[4])%len(x)], uint64(max(1, binary.BigEndian.Uint32(id[:])))
 }
@@ -27,6 +31,19 @@ func (x *idIndex) insert(id idHash, block uint64) {
 		s.resize()
 	}
 	s.put(fingerprint<<32 | uint64(uint32(block)))
+}
+
+// prefetch brings the slots for some ids into the processor's cache. Its loads
+// depend on nothing, so their misses overlap, where those of lookups would not.
+func (x *idIndex) prefetch(entries []idEntry) {
+	var sum uint64
+	for i := range entries {
+		if s, fingerprint := x.locate(entries[i].id); s.used > 0 {
+			home := s.home(fingerprint)
+			sum += s.slots[home] + s.slots[min(home+slotsPerLine, len(s.slots)-1)]
+		}
+	}
+	runtime.KeepAlive(sum)
 }
 
 // candidates yields the low 32 bits of the number of each block that may hold id.

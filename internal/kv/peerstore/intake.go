@@ -2,6 +2,7 @@ package peerstore
 
 import (
 	"iter"
+	"slices"
 
 	"github.com/fedrelay/fedrelay/queue"
 )
@@ -14,7 +15,9 @@ type intake struct {
 	hasher *hasher
 	scope  []byte
 
-	last     idEntry
+	considered []queue.Message
+	hashes     []idEntry // of those
+
 	pending  map[idHash]digest
 	messages []queue.Message
 	entries  []byte
@@ -29,29 +32,40 @@ func (s *Store) newIntake(tx *txn, b *box, tenant, mailbox string, expect int) *
 	}
 }
 
-func (in *intake) Recall(m queue.Message) queue.Recall {
-	in.last = idEntry{in.hasher.id(in.scope, m.ID()), in.hasher.digest(m)}
-	known, ok := in.pending[in.last.id]
+func (in *intake) Consider(messages []queue.Message) {
+	in.considered, in.hashes = messages, slices.Grow(in.hashes[:0], len(messages))
+	for _, m := range messages {
+		in.hashes = append(in.hashes, idEntry{in.hasher.id(in.scope, m.ID()), in.hasher.digest(m)})
+	}
+	if in.ids.index != nil {
+		in.ids.index.prefetch(in.hashes)
+	}
+}
+
+func (in *intake) Recall(index int) queue.Recall {
+	e := in.hashes[index]
+	known, ok := in.pending[e.id]
 	if !ok {
 		var hit idHit
-		if hit, ok = in.ids.find(in.tx, in.last.id); ok {
+		if hit, ok = in.ids.find(in.tx, e.id); ok {
 			known = hit.block.entry(hit.index).digest
 		}
 	}
 	switch {
 	case !ok:
 		return queue.Unseen
-	case known == in.last.digest:
+	case known == e.digest:
 		return queue.Duplicate
 	default:
 		return queue.Reused
 	}
 }
 
-func (in *intake) Keep(m queue.Message) {
-	in.pending[in.last.id] = in.last.digest
-	in.messages = append(in.messages, m)
-	in.entries = append(append(in.entries, in.last.id[:]...), in.last.digest[:]...)
+func (in *intake) Keep(index int) {
+	e := in.hashes[index]
+	in.pending[e.id] = e.digest
+	in.messages = append(in.messages, in.considered[index])
+	in.entries = append(append(in.entries, e.id[:]...), e.digest[:]...)
 }
 
 // truncate takes back all but the first n messages that were kept.

@@ -59,9 +59,9 @@ type replayIntake struct {
 	late *idLog
 }
 
-func (in replayIntake) Recall(m queue.Message) queue.Recall {
-	recall := in.intake.Recall(m)
-	if _, ok := in.late.find(in.tx, in.last.late()); ok {
+func (in replayIntake) Recall(index int) queue.Recall {
+	recall := in.intake.Recall(index)
+	if _, ok := in.late.find(in.tx, in.hashes[index].late()); ok {
 		return queue.Duplicate
 	}
 	return recall

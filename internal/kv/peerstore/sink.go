@@ -12,7 +12,7 @@ import (
 // Accept judges the runs in order. It syncs messages, ids, refusals and cursors
 // in one commit before it returns: the sender deletes what the verdicts call
 // taken, so an earlier answer could lose the only copy.
-func (s *Store) Accept(runs []queue.Run, peer queue.Standing, limits config.Peer) (verdicts []queue.Verdict, _ queue.Standing, duplicates int, err error) {
+func (s *Store) Accept(runs []queue.Run, peer queue.Standing, limits config.Peer, grew queue.Grew) (verdicts []queue.Verdict, _ queue.Standing, duplicates int, err error) {
 	lowDisk := s.kv.CheckSpace()
 	var received uint64
 	err = s.update(func(tx *txn) error {
@@ -29,7 +29,9 @@ func (s *Store) Accept(runs []queue.Run, peer queue.Standing, limits config.Peer
 				in := s.newIntake(tx, s.in, run.Tenant, run.Mailbox, len(run.Messages)-v.Taken)
 				var again int
 				v, again = run.Admit(v, limits.Inbound, s.in.usage(run.Mailbox, lowDisk), s.recalling(in, run))
-				s.deliver(tx, run, in, limits.Inbound)
+				if s.deliver(tx, run, in, limits.Inbound); len(in.messages) > 0 {
+					grew(run.Mailbox)
+				}
 				cursors.advance(c, v.Cursor, v.Refused)
 				v.Refused = append(repeated, v.Refused...)
 				duplicates += again + known - len(repeated)

@@ -82,6 +82,7 @@ func Open(h host.Host, ring *keys.Ring, incidents *incident.Log, s *kv.Store) (*
 		memos:     memos{limit: maxMemos},
 		hasher:    newHasher(ring.Key("message ids " + s.Subject())),
 	}
+	s.SetLogs(st.out.bodyTable, st.out.ids.table, st.in.bodyTable, st.in.ids.table)
 	exists, err := s.Exists()
 	if err != nil || !exists {
 		return st, err

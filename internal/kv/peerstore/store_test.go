@@ -70,7 +70,7 @@ func (f *fixture) send(mailbox string, ttl time.Duration, ids ...string) {
 		m, _ := queue.AppendMessage(nil, id, nil, []byte(id))
 		sub.Messages = append(sub.Messages, m)
 	}
-	err := f.Append([]queue.Submission{sub}, f.limits.Queue)[0].Err
+	err := f.Append([]queue.Submission{sub}, f.limits.Queue, ignore)[0].Err
 	f.must(err)
 }
 
@@ -79,7 +79,7 @@ func (f *fixture) offer(to *fixture, mailbox string, n int) (settlements []queue
 	f.t.Helper()
 	stretches, standing, err := f.Read([]queue.Place{{Mailbox: mailbox, Limit: n}}, queue.Budget{Messages: n, Bytes: 1 << 20})
 	f.must(err)
-	verdicts, _, _, err := to.Accept(stretches[0].Runs, standing, to.limits)
+	verdicts, _, _, err := to.Accept(stretches[0].Runs, standing, to.limits, ignore)
 	f.must(err)
 	for i, run := range stretches[0].Runs {
 		settlements = append(settlements, queue.Settlement{Mailbox: mailbox, First: run.First, Verdict: verdicts[i]})
@@ -271,6 +271,8 @@ func TestEverythingIsClearedAwayInTheEnd(t *testing.T) {
 	}
 }
 
+func ignore(string) {}
+
 func TestSendsThatShareARunSucceedAndFailAlone(t *testing.T) {
 	a, b := newFixture(t), newFixture(t)
 	a.limits.Queue.MaxMessages = 5
@@ -287,7 +289,7 @@ func TestSendsThatShareARunSucceedAndFailAlone(t *testing.T) {
 		call("box", "5", "6", "7"), call("box", "3"), call("other", "2"),
 	}
 	var got []string
-	for _, c := range a.Append(calls, a.limits.Queue) {
+	for _, c := range a.Append(calls, a.limits.Queue, ignore) {
 		got = append(got, fmt.Sprint(c.Duplicates, refusal.ReasonOf(c.Err)))
 	}
 	if want := []string{"0", "0", "0ID_REUSED", "1", "0QUEUE_FULL", "0", "0QUEUE_FULL"}; !slices.Equal(got, want) {
