@@ -153,6 +153,7 @@ func (l *link) outranks(other *link) bool {
 
 // run serves the link until something on it fails, and returns the reason.
 func (l *link) run() error {
+	defer l.peer.net.inflow.watch(l.conn)()
 	var tasks sync.WaitGroup
 	spawn := func(task func() error) {
 		tasks.Go(func() {

@@ -66,6 +66,7 @@ type Network struct {
 	trust     *trust
 	codec     *wire.Codec
 	socket    net.PacketConn
+	inflow    inflow
 	transport *quic.Transport
 	listener  *quic.Listener
 
@@ -93,6 +94,9 @@ func Start(o Options, peers map[string]config.Peer) (*Network, error) {
 	}
 	if n.socket, err = o.Host.ListenPacket(o.Listen); err != nil {
 		return nil, fmt.Errorf("%w; stop what uses that UDP port, or change listen in relay.toml", err)
+	}
+	if paced, ok := n.socket.(host.PacedSocket); ok {
+		paced.SetPace(n.inflow.pace)
 	}
 	n.transport = n.newTransport()
 	if err = n.Configure(peers); err == nil {

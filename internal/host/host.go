@@ -36,6 +36,14 @@ type Host struct {
 	Fatal func(error)
 }
 
+// PacedSocket is a packet connection whose reader can be held back.
+type PacedSocket interface {
+	net.PacketConn
+	// SetPace has pace called before each few packets are handed to quic-go. It
+	// must come before the first read.
+	SetPace(pace func(from netip.AddrPort, packets int))
+}
+
 // System returns the real machine.
 func System() Host {
 	return Host{
@@ -43,7 +51,7 @@ func System() Host {
 		Now:          func() time.Time { return time.Now().Round(0) },
 		Rand:         rand.Reader,
 		FS:           vfs.Default,
-		ListenPacket: func(address string) (net.PacketConn, error) { return net.ListenPacket("udp", address) },
+		ListenPacket: listenUDP,
 		Listen:       func(address string) (net.Listener, error) { return net.Listen("tcp", address) },
 		Lookup: func(ctx context.Context, name string) ([]netip.Addr, error) {
 			return net.DefaultResolver.LookupNetIP(ctx, "ip", name)
