@@ -93,7 +93,7 @@ func judgeFuzzedRuns(t *testing.T, runs []queue.Run) (verdicts []queue.Verdict) 
 	for _, run := range runs {
 		v := run.Follow(cursors[uint64(run.First.Epoch)], cursors[uint64(run.After.Epoch)])
 		if v.Outcome == queue.Complete {
-			v, _ = run.Admit(v, limits, queue.Usage{}, fetchable{t, run})
+			v, _ = run.Admit(v, limits, queue.Usage{}, &fetchable{t: t, run: run})
 			cursors[uint64(run.First.Epoch)] = v.Cursor
 		}
 		verdicts = append(verdicts, v)
@@ -104,13 +104,17 @@ func judgeFuzzedRuns(t *testing.T, runs []queue.Run) (verdicts []queue.Verdict) 
 // fetchable is a mailbox that fails the test at a message which Fetch could
 // not return, or Send would not have taken.
 type fetchable struct {
-	t   *testing.T
-	run queue.Run
+	t          *testing.T
+	run        queue.Run
+	considered []queue.Message
 }
 
-func (fetchable) Recall(queue.Message) queue.Recall { return queue.Unseen }
+func (f *fetchable) Consider(messages []queue.Message) { f.considered = messages }
 
-func (f fetchable) Keep(m queue.Message) {
+func (*fetchable) Recall(int) queue.Recall { return queue.Unseen }
+
+func (f *fetchable) Keep(index int) {
+	m := f.considered[index]
 	if _, err := protojson.Marshal(&apiv1.Delivery{
 		Mailbox: f.run.Mailbox, SentAt: timestamppb.New(f.run.SentAt),
 		Message: &apiv1.Message{Id: string(m.ID()), Headers: m.Headers(), Payload: m.Payload()},
