@@ -199,7 +199,7 @@ func (p peer) busy(b *apiv1.BusyLanes) finding {
 	}
 	waited := p.age(b.GetSince())
 	return finding{
-		cause: fmt.Sprintf("%s for %s, as %s (%s)", count(b.GetLanes(), "lane has waited", "lanes have waited up to"), span(waited), why, b.GetReason()),
+		cause: fmt.Sprintf("%s %s, as %s (%s)", count(b.GetLanes(), "lane has waited for", "lanes have waited up to"), span(waited), why, b.GetReason()),
 		fix:   "ask its operator to " + ask, stuck: waited >= stallAfter, person: p.overdue(waited),
 	}
 }

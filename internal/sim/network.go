@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 )
@@ -109,7 +110,11 @@ func (n *Network) Addr(name string) *net.UDPAddr {
 	return net.UDPAddrFromAddrPort(netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 1, byte(i >> 8), byte(i)}), port))
 }
 
+// lookup knows every name but those that end in .invalid.
 func (n *Network) lookup(_ context.Context, name string) ([]netip.Addr, error) {
+	if strings.HasSuffix(name, ".invalid") {
+		return nil, &net.DNSError{Err: "no such host", Name: name, IsNotFound: true}
+	}
 	return []netip.Addr{n.Addr(name).AddrPort().Addr()}, nil
 }
 
