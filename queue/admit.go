@@ -40,6 +40,8 @@ type Usage struct {
 	Lanes           int
 	// InLane is the number of messages in that lane.
 	InLane int64
+	// Own is the part of an outbox that is the submitting tenant's.
+	Own Share
 	// LowDisk is a DISK_FULL refusal, or nil.
 	LowDisk error
 }
@@ -51,6 +53,8 @@ type Submission struct {
 	Tenant, Mailbox string
 	Messages        []Message
 	TTL             time.Duration
+	// Quota is the percentage of the queue that the tenant may take; zero is all.
+	Quota int
 }
 
 // Admission is what became of a submission.
@@ -81,6 +85,9 @@ func (s Submission) Admit(limits config.Queue, used Usage, lane Intake) (duplica
 			lane.Keep(i)
 			count, bytes = count+1, bytes+m.Size()
 		}
+	}
+	if err := s.checkQuota(limits, used, count, bytes); err != nil {
+		return 0, err
 	}
 	const fix = "wait for it to drain, send fewer at once, or raise the limit in the peer's file"
 	switch {

@@ -117,21 +117,24 @@ type Sink interface {
 	Witness(Standing) (Loss, error)
 }
 
-// Inbox is a peer's mailboxes, as applications use them.
+// Inbox is a peer's mailboxes, as applications use them. A genuine receipt from
+// outside the caller's scope is FORBIDDEN, and the call then changes nothing.
 type Inbox interface {
 	// Lease offers messages from the mailboxes that match, in turn.
 	Lease(Demand) (Offer, error)
 	// Ack removes messages. A receipt for one that is gone does nothing.
-	Ack([]Receipt) error
+	Ack(Scope, []Receipt) error
 	// Release ends leases: the messages are offered again after delay.
-	Release(_ []Receipt, delay time.Duration) error
+	Release(_ Scope, _ []Receipt, delay time.Duration) error
 	// Reject makes dead letters of messages.
-	Reject([]Receipt) error
+	Reject(Scope, []Receipt) error
 }
 
 // Demand is what a Fetch asks of one peer's inbox.
 type Demand struct {
 	Mailboxes config.Pattern
+	// Scope is the caller's. No other mailbox matches.
+	Scope Scope
 	// After is the mailbox that had the last turn.
 	After  string
 	Budget Budget

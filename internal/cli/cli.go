@@ -68,7 +68,7 @@ func (a *app) root() *cobra.Command {
 			root.AddCommand(cmd)
 		}
 	}
-	section("Set up:", a.demo(), a.init(), a.card(), a.peer(), a.collection())
+	section("Set up:", a.demo(), a.init(), a.card(), a.peer(), a.collection(), a.tenant())
 	section("Run:", a.serve(), a.status(), a.reload(), a.bench())
 	section("Messages:", a.send(), a.fetch(), a.trace())
 	section("Records:", a.put(), a.get(), a.delete(), a.list(), a.changes(), a.confirm())

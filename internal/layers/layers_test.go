@@ -41,10 +41,11 @@ var allowed = map[string]string{
 	"queue":              "config internal/history internal/refusal",
 	"internal/diagnosis": "config internal/refusal relay/apiv1",
 	"tombstones":         "conflict",
+	"internal/tenant":    basics + "queue",
 	"peers":              basics + "internal/diagnosis internal/wire queue relay/apiv1",
-	"internal/replica":   basics + "conflict internal/wire relay/apiv1/... tombstones",
-	"internal/mail":      basics + "peers queue relay/apiv1",
-	"internal/server":    basics + "internal/page internal/wire relay/apiv1/...",
+	"internal/replica":   basics + "conflict internal/tenant internal/wire relay/apiv1/... tombstones",
+	"internal/mail":      basics + "internal/tenant peers queue relay/apiv1",
+	"internal/server":    basics + "internal/page internal/tenant internal/wire relay/apiv1/...",
 
 	// The Pebble engine, which only internal/node knows of.
 	"internal/kv":             basics,
@@ -53,12 +54,12 @@ var allowed = map[string]string{
 	"internal/kv/recordstore": basics + "conflict internal/kv internal/replica tombstones",
 
 	"internal/node": basics + "conflict internal/backup internal/kv/... internal/mail internal/replica internal/server " +
-		"internal/diagnosis internal/setup peers queue relay/apiv1/... tombstones",
+		"internal/diagnosis internal/setup internal/tenant peers queue relay/apiv1/... tombstones",
 	"relay":         whole,
 	"internal/demo": whole,
 	"internal/lab":  whole,
 	"bench/...":     whole + "bench/... internal/lab",
-	"internal/cli":  whole + "bench internal/backup internal/demo internal/diagnosis",
+	"internal/cli":  whole + "bench internal/tenant internal/backup internal/demo internal/diagnosis",
 	"cmd/fedrelay":  "internal/cli",
 
 	// For tests alone. The checker must know nothing but the API.

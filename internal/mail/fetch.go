@@ -12,6 +12,7 @@ import (
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/tenant"
 	"github.com/fedrelay/fedrelay/peers"
 	"github.com/fedrelay/fedrelay/queue"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
@@ -32,18 +33,22 @@ func (s *Service) Fetch(ctx context.Context, req *apiv1.FetchRequest) (*apiv1.Fe
 	if err != nil {
 		return nil, err
 	}
-	if err := s.redeem(req.GetAck(), queue.Inbox.Ack); err != nil {
+	caller := tenant.Of(ctx)
+	if !caller.Mailboxes().Meets(demand.Mailboxes) {
+		return nil, errNotOwn(caller)
+	}
+	if err := s.redeem(caller, req.GetAck(), queue.Inbox.Ack); err != nil {
 		return nil, err
 	}
 	if wait == 0 {
-		deliveries, _ := s.lease(demand)
+		deliveries, _ := s.lease(caller, demand)
 		return &apiv1.FetchResponse{Deliveries: deliveries}, nil
 	}
 	// Listening starts before looking, or an arrival could fall in between.
 	arrived, stop := s.waiters.listen(demand.Mailboxes)
 	defer stop()
 	for patience := time.After(wait); ; {
-		deliveries, retry := s.lease(demand)
+		deliveries, retry := s.lease(caller, demand)
 		if len(deliveries) > 0 {
 			return &apiv1.FetchResponse{Deliveries: deliveries}, nil
 		}
@@ -56,6 +61,16 @@ func (s *Service) Fetch(ctx context.Context, req *apiv1.FetchRequest) (*apiv1.Fe
 			return nil, ctx.Err()
 		}
 	}
+}
+
+func errNotOwn(caller *tenant.Caller) error {
+	if err := caller.Err(); err != nil {
+		return err
+	}
+	if caller.Role == tenant.Admin {
+		return refusal.Errorf(refusal.Forbidden, `every mailbox that matches belongs to a tenant; use its token, and see "fedrelay tenant list"`)
+	}
+	return refusal.Errorf(refusal.Forbidden, "tenant %s has no mailbox that matches; the relay's operator can grant one with --fetch", caller.Name)
 }
 
 func demandOf(req *apiv1.FetchRequest) (d queue.Demand, wait time.Duration, err error) {
@@ -72,9 +87,11 @@ func demandOf(req *apiv1.FetchRequest) (d queue.Demand, wait time.Duration, err 
 
 // lease takes from the peers in turn. If it finds nothing, it says how soon a
 // lease will end, or zero.
-func (s *Service) lease(d queue.Demand) (deliveries []*apiv1.Delivery, retry time.Duration) {
+func (s *Service) lease(caller *tenant.Caller, d queue.Demand) (deliveries []*apiv1.Delivery, retry time.Duration) {
+	d.Scope = caller.Mailboxes() // A tenant may have claimed some during a long poll.
+	domains := turn{tenant: caller.Tenant(), pattern: d.Mailboxes}
 	all := s.network.Peers()
-	start, found := slices.BinarySearchFunc(all, s.turns.get(turn{pattern: d.Mailboxes}), func(p *peers.Peer, domain string) int {
+	start, found := slices.BinarySearchFunc(all, s.turns.get(domains), func(p *peers.Peer, domain string) int {
 		return strings.Compare(p.Domain(), domain)
 	})
 	if found {
@@ -82,14 +99,14 @@ func (s *Service) lease(d queue.Demand) (deliveries []*apiv1.Delivery, retry tim
 	}
 	for i := 0; i < len(all) && d.Budget.Messages > 0; i++ {
 		p := all[(start+i)%len(all)]
-		mailboxes := turn{d.Mailboxes, p.Domain()}
+		mailboxes := turn{domains.tenant, d.Mailboxes, p.Domain()}
 		d.After, d.Overhead = s.turns.get(mailboxes), int64(2*len(p.Domain()))
 		offer, err := p.Inbox().Lease(d)
 		if err != nil {
 			continue // One peer's store is out of service, which status shows. The rest are not.
 		}
 		if n := len(offer.Deliveries); n > 0 {
-			s.turns.set(turn{pattern: d.Mailboxes}, p.Domain())
+			s.turns.set(domains, p.Domain())
 			s.turns.set(mailboxes, offer.Deliveries[n-1].Mailbox)
 			deliveries = appendDeliveries(deliveries, p.Domain(), offer.Deliveries)
 		}
@@ -141,6 +158,7 @@ type turns struct {
 
 // turn is the one among a peer's mailboxes or, with no domain, among the peers.
 type turn struct {
+	tenant  string
 	pattern config.Pattern
 	domain  string
 }

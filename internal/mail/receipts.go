@@ -7,30 +7,33 @@ import (
 	"strings"
 
 	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/tenant"
 	"github.com/fedrelay/fedrelay/peers"
 	"github.com/fedrelay/fedrelay/queue"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
 
 // Ack removes fetched messages, durably.
-func (s *Service) Ack(_ context.Context, req *apiv1.AckRequest) (*apiv1.AckResponse, error) {
-	if err := s.redeem(req.GetReceipts(), queue.Inbox.Ack); err != nil {
+func (s *Service) Ack(ctx context.Context, req *apiv1.AckRequest) (*apiv1.AckResponse, error) {
+	if err := s.redeem(tenant.Of(ctx), req.GetReceipts(), queue.Inbox.Ack); err != nil {
 		return nil, err
 	}
 	return &apiv1.AckResponse{}, nil
 }
 
 // Nack ends leases early, or makes dead letters of the messages.
-func (s *Service) Nack(_ context.Context, req *apiv1.NackRequest) (*apiv1.NackResponse, error) {
+func (s *Service) Nack(ctx context.Context, req *apiv1.NackRequest) (*apiv1.NackResponse, error) {
 	delay, err := duration("delay", req.GetDelay(), 0, 0, longest)
 	switch {
 	case err != nil:
 	case req.GetReject() && delay > 0:
 		err = refusal.Errorf(refusal.Invalid, "a rejected message is not offered again; leave out either reject or delay")
 	case req.GetReject():
-		err = s.redeem(req.GetReceipts(), queue.Inbox.Reject)
+		err = s.redeem(tenant.Of(ctx), req.GetReceipts(), queue.Inbox.Reject)
 	default:
-		err = s.redeem(req.GetReceipts(), func(in queue.Inbox, r []queue.Receipt) error { return in.Release(r, delay) })
+		err = s.redeem(tenant.Of(ctx), req.GetReceipts(), func(in queue.Inbox, own queue.Scope, r []queue.Receipt) error {
+			return in.Release(own, r, delay)
+		})
 		s.waiters.wakeAll()
 	}
 	if err != nil {
@@ -40,7 +43,7 @@ func (s *Service) Nack(_ context.Context, req *apiv1.NackRequest) (*apiv1.NackRe
 }
 
 // redeem checks all of the receipts, and then acts on each peer's.
-func (s *Service) redeem(texts []string, act func(queue.Inbox, []queue.Receipt) error) error {
+func (s *Service) redeem(caller *tenant.Caller, texts []string, act func(queue.Inbox, queue.Scope, []queue.Receipt) error) error {
 	type group struct {
 		peer     *peers.Peer
 		receipts []queue.Receipt
@@ -63,7 +66,7 @@ func (s *Service) redeem(texts []string, act func(queue.Inbox, []queue.Receipt) 
 	}
 	var first error
 	for _, g := range groups {
-		if err := act(g.peer.Inbox(), g.receipts); first == nil {
+		if err := act(g.peer.Inbox(), caller.Mailboxes(), g.receipts); first == nil {
 			first = err
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/tenant"
 	"github.com/fedrelay/fedrelay/queue"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
@@ -23,12 +24,12 @@ const (
 )
 
 // Send returns once every message is synced in the queue of every domain.
-func (s *Service) Send(_ context.Context, req *apiv1.SendRequest) (*apiv1.SendResponse, error) {
-	return s.post([]*apiv1.SendRequest{req})[0].result()
+func (s *Service) Send(ctx context.Context, req *apiv1.SendRequest) (*apiv1.SendResponse, error) {
+	return s.post(tenant.Of(ctx), []*apiv1.SendRequest{req})[0].result()
 }
 
 // SendMany is several Sends, which share their syncs.
-func (s *Service) SendMany(_ context.Context, req *apiv1.SendManyRequest) (*apiv1.SendManyResponse, error) {
+func (s *Service) SendMany(ctx context.Context, req *apiv1.SendManyRequest) (*apiv1.SendManyResponse, error) {
 	messages, recipients := 0, 0
 	for _, send := range req.GetSends() {
 		messages, recipients = messages+len(send.GetMessages()), recipients+len(send.GetTo())
@@ -37,7 +38,7 @@ func (s *Service) SendMany(_ context.Context, req *apiv1.SendManyRequest) (*apiv
 		return nil, refusal.Errorf(refusal.TooLarge, "the sends have more than %d messages or recipients in all; split them into several calls", maxManyItems)
 	}
 	res := &apiv1.SendManyResponse{Results: make([]*apiv1.SendResult, len(req.GetSends()))}
-	for i, p := range s.post(req.GetSends()) {
+	for i, p := range s.post(tenant.Of(ctx), req.GetSends()) {
 		sent, err := p.result()
 		res.Results[i] = &apiv1.SendResult{Response: sent}
 		if refused, ok := errors.AsType[*refusal.Error](err); ok {
@@ -67,16 +68,17 @@ type share struct {
 }
 
 // post checks the requests, and gives each domain its share of them at once.
-func (s *Service) post(requests []*apiv1.SendRequest) []posting {
+func (s *Service) post(caller *tenant.Caller, requests []*apiv1.SendRequest) []posting {
 	postings, shares := make([]posting, len(requests)), map[string]*share{}
 	for i, req := range requests {
 		p := &postings[i]
-		if p.domains, p.invalid = s.recipients(req.GetTo()); p.invalid != nil {
+		if p.domains, p.invalid = s.recipients(caller, req.GetTo()); p.invalid != nil {
 			continue
 		}
 		if p.submission, p.invalid = submissionOf(req); p.invalid != nil {
 			continue
 		}
+		p.submission.Tenant, p.submission.Quota = caller.Tenant(), caller.Quota
 		p.admissions = make([]queue.Admission, len(p.domains))
 		for j, domain := range p.domains {
 			sh := shares[domain]
@@ -130,7 +132,7 @@ func (p *posting) result() (*apiv1.SendResponse, error) {
 	return res, nil
 }
 
-func (s *Service) recipients(to []string) ([]string, error) {
+func (s *Service) recipients(caller *tenant.Caller, to []string) ([]string, error) {
 	if len(to) == 0 {
 		return nil, refusal.Errorf(refusal.Invalid, "to is empty; name at least one domain")
 	}
@@ -138,6 +140,9 @@ func (s *Service) recipients(to []string) ([]string, error) {
 	for i, name := range to {
 		var err error
 		if domains[i], err = s.parseDomain(name); err != nil {
+			return nil, err
+		}
+		if err := caller.MaySend(domains[i]); err != nil {
 			return nil, err
 		}
 	}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/tenant"
 	"github.com/fedrelay/fedrelay/peers"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
@@ -30,9 +31,13 @@ func New(network *peers.Network, waiters *Waiters) *Service {
 }
 
 // Trace says what became of a message that the caller sent.
-func (s *Service) Trace(_ context.Context, req *apiv1.TraceRequest) (*apiv1.TraceResponse, error) {
+func (s *Service) Trace(ctx context.Context, req *apiv1.TraceRequest) (*apiv1.TraceResponse, error) {
 	domain, err := s.parseDomain(req.GetTo())
 	if err != nil {
+		return nil, err
+	}
+	caller := tenant.Of(ctx)
+	if err := caller.MaySend(domain); err != nil {
 		return nil, err
 	}
 	if err := checkMailbox(req.GetMailbox()); err != nil {
@@ -45,7 +50,7 @@ func (s *Service) Trace(_ context.Context, req *apiv1.TraceRequest) (*apiv1.Trac
 	if err != nil {
 		return nil, err
 	}
-	state, reason, err := p.Trace("", req.GetMailbox(), req.GetId())
+	state, reason, err := p.Trace(caller.Tenant(), req.GetMailbox(), req.GetId())
 	if err != nil {
 		return nil, err
 	}

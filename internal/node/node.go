@@ -21,6 +21,7 @@ import (
 	"github.com/fedrelay/fedrelay/internal/mail"
 	"github.com/fedrelay/fedrelay/internal/replica"
 	"github.com/fedrelay/fedrelay/internal/server"
+	"github.com/fedrelay/fedrelay/internal/tenant"
 	"github.com/fedrelay/fedrelay/peers"
 )
 
@@ -38,6 +39,7 @@ type Options struct {
 type Node struct {
 	*storage
 	identity ed25519.PrivateKey
+	tenants  *tenant.Registry
 	records  *replica.Set
 	network  *peers.Network
 	server   *server.Server
@@ -88,6 +90,9 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 		return err
 	}
 	n.closers = append(n.closers, n.close)
+	if n.tenants, err = tenant.Open(h, n.ring, n.decisions, token); err != nil {
+		return err
+	}
 	if o.Restored {
 		if err := markRestored(h, cfg); err != nil {
 			return err
@@ -122,7 +127,7 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 
 	n.server = server.New(server.Config{
 		Messages: mail.New(n.network, waiters), Records: n.records, Admin: admin{Node: n},
-		Token: token, Operations: n.local, Registry: metrics, Log: n.log, Now: h.Now,
+		Tenants: n.tenants, Operations: n.local, Registry: metrics, Log: n.log, Now: h.Now,
 	})
 	n.closers = append(n.closers, n.server.Close)
 	if listener != nil {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/fedrelay/fedrelay/conflict"
+	"github.com/fedrelay/fedrelay/internal/tenant"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
 
@@ -21,6 +22,12 @@ const (
 // Confirm says which members have synced what this replica holds for a key, or
 // something newer.
 func (s *Set) Confirm(ctx context.Context, req *apiv1.ConfirmRequest) (*apiv1.ConfirmResponse, error) {
+	// A writer may ask too, as this is how it learns that a deletion has arrived.
+	if caller := tenant.Of(ctx); caller.MayWrite(req.GetCollection()) != nil {
+		if err := caller.MayRead(req.GetCollection()); err != nil {
+			return nil, err
+		}
+	}
 	c, p, err := s.lookup(req.GetCollection())
 	if err != nil {
 		return nil, err

@@ -283,7 +283,7 @@ func TestSilentMemberGetsOneWindowAndHarmsNoOther(t *testing.T) {
 
 		s.fill(20, 1, noise(1<<20))
 		healthy.awaitRecords(20)
-		res, err := s.Confirm(context.Background(), &apiv1.ConfirmRequest{Collection: notes, Key: a + "/0"})
+		res, err := s.Confirm(asAdmin(context.Background()), &apiv1.ConfirmRequest{Collection: notes, Key: a + "/0"})
 		must(t, err)
 		same(t, "pending", fmt.Sprint(res.GetPending()), "[b.example]")
 		time.Sleep(time.Second)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/fedrelay/fedrelay/conflict"
 	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/tenant"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
 
@@ -20,7 +21,7 @@ const (
 
 // Get returns a live record.
 func (s *Set) Get(ctx context.Context, req *apiv1.GetRequest) (*apiv1.GetResponse, error) {
-	c, p, err := s.lookup(req.GetCollection())
+	c, p, err := s.readable(ctx, req.GetCollection())
 	if err != nil {
 		return nil, err
 	}
@@ -32,6 +33,15 @@ func (s *Set) Get(ctx context.Context, req *apiv1.GetRequest) (*apiv1.GetRespons
 		return nil, holding(refusal.Errorf(refusal.Deleted, "the record was deleted"), row.Record)
 	}
 	return &apiv1.GetResponse{Record: p.show(row.Record)}, nil
+}
+
+// readable is lookup for a caller who must be allowed to read. That is checked
+// first, so that nobody learns which other collections there are.
+func (s *Set) readable(ctx context.Context, name string) (*collection, *plan, error) {
+	if err := tenant.Of(ctx).MayRead(name); err != nil {
+		return nil, nil, err
+	}
+	return s.lookup(name)
 }
 
 // find returns the row, live or deleted, of a key that an application names.
@@ -53,7 +63,7 @@ func (c *collection) find(ctx context.Context, p *plan, key string) (Row, error)
 
 // List returns a page of the live records.
 func (s *Set) List(ctx context.Context, req *apiv1.ListRequest) (*apiv1.ListResponse, error) {
-	c, p, err := s.lookup(req.GetCollection())
+	c, p, err := s.readable(ctx, req.GetCollection())
 	if err != nil {
 		return nil, err
 	}
@@ -77,7 +87,7 @@ func (s *Set) List(ctx context.Context, req *apiv1.ListRequest) (*apiv1.ListResp
 
 // Changes returns the latest state of each key that changed since a cursor.
 func (s *Set) Changes(ctx context.Context, req *apiv1.ChangesRequest) (*apiv1.ChangesResponse, error) {
-	c, p, err := s.lookup(req.GetCollection())
+	c, p, err := s.readable(ctx, req.GetCollection())
 	if err != nil {
 		return nil, err
 	}

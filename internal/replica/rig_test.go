@@ -24,6 +24,7 @@ import (
 	"github.com/fedrelay/fedrelay/internal/kv/recordstore"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/internal/replica"
+	"github.com/fedrelay/fedrelay/internal/tenant"
 	"github.com/fedrelay/fedrelay/internal/wire"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 	"github.com/fedrelay/fedrelay/tombstones"
@@ -122,7 +123,7 @@ func remove(key string) *apiv1.Mutation {
 }
 
 func (s *site) tryWrite(mutations ...*apiv1.Mutation) error {
-	_, err := s.Write(context.Background(), &apiv1.WriteRequest{Collection: notes, OperationId: rand.Text(), Mutations: mutations})
+	_, err := s.Write(asAdmin(context.Background()), &apiv1.WriteRequest{Collection: notes, OperationId: rand.Text(), Mutations: mutations})
 	return err
 }
 
@@ -154,7 +155,7 @@ func noise(size int) func(string) *apiv1.Mutation {
 
 // shows returns a record's value, or the reason why there is none.
 func (s *site) shows(key string) string {
-	res, err := s.Get(context.Background(), &apiv1.GetRequest{Collection: notes, Key: key})
+	res, err := s.Get(asAdmin(context.Background()), &apiv1.GetRequest{Collection: notes, Key: key})
 	if err != nil {
 		return string(refusal.ReasonOf(err))
 	}
@@ -249,4 +250,8 @@ func connect(x, y *site) (link *cable, cut func()) {
 	}
 	x.t.Cleanup(cut)
 	return link, cut
+}
+
+func asAdmin(ctx context.Context) context.Context {
+	return tenant.With(ctx, &tenant.Caller{Grants: tenant.Grants{Role: tenant.Admin}})
 }

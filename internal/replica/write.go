@@ -15,6 +15,7 @@ import (
 
 	"github.com/fedrelay/fedrelay/conflict"
 	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/tenant"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
 
@@ -32,6 +33,10 @@ const (
 
 // Write applies all of its mutations, in order, or none.
 func (s *Set) Write(ctx context.Context, req *apiv1.WriteRequest) (*apiv1.WriteResponse, error) {
+	caller := tenant.Of(ctx)
+	if err := caller.MayWrite(req.GetCollection()); err != nil {
+		return nil, err
+	}
 	c, p, err := s.lookup(req.GetCollection())
 	if err != nil {
 		return nil, err
@@ -40,6 +45,7 @@ func (s *Set) Write(ctx context.Context, req *apiv1.WriteRequest) (*apiv1.WriteR
 	if err != nil {
 		return nil, err
 	}
+	w.operation = caller.Tenant() + "/" + w.operation // No tenant's name has a slash.
 	w.noSpace = c.store.CheckSpace()
 	var results []Result
 	if _, err = c.commit(ctx, func(tx Tx) (err error) {

@@ -1,8 +1,6 @@
 package server
 
 import (
-	"crypto/sha256"
-	"crypto/subtle"
 	"io"
 	"log/slog"
 	"math"
@@ -17,6 +15,7 @@ import (
 
 	"github.com/fedrelay/fedrelay/internal/page"
 	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/tenant"
 	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
 )
 
@@ -45,9 +44,9 @@ func (s *Server) newHTTPServer() *http.Server {
 	page.Mount(mux)
 	mux.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, "ok\n") })
 	mux.HandleFunc("GET /readyz", s.ready)
-	mux.Handle("GET /metrics", s.authenticate(promhttp.HandlerFor(s.cfg.Registry, promhttp.HandlerOpts{})))
+	mux.Handle("GET /metrics", s.only(tenant.Monitor, promhttp.HandlerFor(s.cfg.Registry, promhttp.HandlerOpts{})))
 	mux.Handle(apiv1connect.AdminServiceBackupProcedure, s.authenticate(s.requireCall(unhurried(calls))))
-	mux.Handle("/debug/pprof/", s.authenticate(s.profiler()))
+	mux.Handle("/debug/pprof/", s.only(tenant.Admin, s.profiler()))
 	mux.Handle("/", s.authenticate(s.requireCall(calls)))
 
 	var protocols http.Protocols
@@ -93,25 +92,6 @@ func (s *Server) ready(w http.ResponseWriter, _ *http.Request) {
 		return
 	}
 	_, _ = io.WriteString(w, "ready\n")
-}
-
-// authenticate answers a stranger without reading the request's body.
-func (s *Server) authenticate(next http.Handler) http.Handler {
-	want := sha256.Sum256([]byte(s.cfg.Token)) // Comparing hashes hides the length too.
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		scheme, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
-		got := sha256.Sum256([]byte(strings.TrimSpace(token)))
-		if strings.EqualFold(scheme, "Bearer") && subtle.ConstantTimeCompare(got[:], want[:]) == 1 {
-			next.ServeHTTP(w, r)
-			return
-		}
-		w.Header().Set("WWW-Authenticate", "Bearer")
-		if r.ProtoMajor == 1 {
-			w.Header().Set("Connection", "close") // Or net/http reads the body before it answers.
-		}
-		s.refuse(w, r, refusal.Errorf(refusal.Unauthenticated,
-			`the token is missing or wrong; send "Authorization: Bearer TOKEN", with the one in the relay's keys/admin.token`))
-	})
 }
 
 // requireCall explains what Connect would refuse with a bare status, such as

@@ -16,6 +16,7 @@ import (
 	"google.golang.org/protobuf/types/descriptorpb"
 
 	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/tenant"
 	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
 )
 
@@ -39,7 +40,7 @@ func OperationID(ctx context.Context) string {
 }
 
 // Caller returns the name of the token that the call was made with.
-func Caller(context.Context) string { return "admin" }
+func Caller(ctx context.Context) string { return tenant.Of(ctx).Name }
 
 // once runs an admin call that has an operation id one time, and gives a repeat
 // the first answer. A failure is not remembered. Nor is a call that a crash

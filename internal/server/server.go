@@ -30,8 +30,7 @@ type Config struct {
 	Records  apiv1connect.RecordServiceHandler
 	Admin    apiv1connect.AdminServiceHandler
 
-	// Token is what a call over the network must present.
-	Token string
+	Tenants Tenants
 	// Operations remembers the admin calls that have an operation id.
 	Operations OperationStore
 	// Registry is what /metrics shows. New adds the metrics that follow from
@@ -64,7 +63,7 @@ func New(cfg Config) *Server {
 	s.stopping, s.stop = context.WithCancel(context.Background())
 	s.registerMetrics()
 
-	s.rpc = connect.NewServer(s.intercept, s.once)
+	s.rpc = connect.NewServer(s.intercept, s.authorize, s.once)
 	apiv1connect.RegisterMessageServiceHandler(s.rpc, cfg.Messages)
 	apiv1connect.RegisterRecordServiceHandler(s.rpc, cfg.Records)
 	apiv1connect.RegisterAdminServiceHandler(s.rpc, cfg.Admin)
@@ -85,7 +84,7 @@ func (s *Server) Serve(l net.Listener) {
 }
 
 // Transport reaches the services from inside the process, with the same limits
-// and errors as over the network. It needs no token.
+// and errors as over the network. It needs no token, and calls as the default tenant.
 func (s *Server) Transport() connect.Transport {
 	return connectinprocess.New(s.rpc, connectinprocess.WithCopyFunc(transcode))
 }

@@ -33,6 +33,7 @@ import (
 	"github.com/fedrelay/fedrelay/internal/host"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/internal/server"
+	"github.com/fedrelay/fedrelay/internal/tenant"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
 	"github.com/fedrelay/fedrelay/relay/client"
@@ -52,6 +53,14 @@ type fixture struct {
 	address string
 	sends   atomic.Int32
 	polling chan struct{}
+}
+
+var admin = &tenant.Caller{Name: "admin", Grants: tenant.Grants{Role: tenant.Admin}}
+
+func (f *fixture) Default() *tenant.Caller { return admin }
+
+func (f *fixture) Authenticate(presented string) *tenant.Caller {
+	return map[string]*tenant.Caller{token: admin}[presented]
 }
 
 func (f *fixture) Send(_ context.Context, req *apiv1.SendRequest) (*apiv1.SendResponse, error) {
@@ -100,7 +109,7 @@ func start(t *testing.T, cfg config.Relay) *fixture {
 	must(t, err)
 	f := &fixture{address: l.Addr().String(), polling: make(chan struct{})}
 	f.server = server.New(server.Config{
-		Messages: f, Records: f, Admin: f, Token: token, Registry: prometheus.NewRegistry(),
+		Messages: f, Records: f, Admin: f, Tenants: f, Registry: prometheus.NewRegistry(),
 		Log: slog.New(slog.DiscardHandler), Now: func() time.Time { return time.Unix(100, 0) },
 	})
 	f.server.Serve(l)

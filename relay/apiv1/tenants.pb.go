@@ -9,6 +9,7 @@ package apiv1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
@@ -21,16 +22,182 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Grants is what a token may do. A monitor's and an admin's have only a role.
+type Grants struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// application, which is the default; monitor; or admin.
+	Role string `protobuf:"bytes,1,opt,name=role,proto3" json:"role,omitempty"`
+	// The domains that it may send to. Here, in `read` and in `write`, * means all.
+	Send []string `protobuf:"bytes,2,rep,name=send,proto3" json:"send,omitempty"`
+	// The patterns of its mailboxes. None may overlap another tenant's.
+	Fetch []string `protobuf:"bytes,3,rep,name=fetch,proto3" json:"fetch,omitempty"`
+	// The collections that it may read.
+	Read []string `protobuf:"bytes,4,rep,name=read,proto3" json:"read,omitempty"`
+	// The collections that it may write, which does not include reading them.
+	Write []string `protobuf:"bytes,5,rep,name=write,proto3" json:"write,omitempty"`
+	// How much of each peer's queue its messages may take, from 1 to 100. Unset means 50.
+	QuotaPercent  uint32 `protobuf:"varint,6,opt,name=quota_percent,json=quotaPercent,proto3" json:"quota_percent,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Grants) Reset() {
+	*x = Grants{}
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Grants) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Grants) ProtoMessage() {}
+
+func (x *Grants) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Grants.ProtoReflect.Descriptor instead.
+func (*Grants) Descriptor() ([]byte, []int) {
+	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *Grants) GetRole() string {
+	if x != nil {
+		return x.Role
+	}
+	return ""
+}
+
+func (x *Grants) GetSend() []string {
+	if x != nil {
+		return x.Send
+	}
+	return nil
+}
+
+func (x *Grants) GetFetch() []string {
+	if x != nil {
+		return x.Fetch
+	}
+	return nil
+}
+
+func (x *Grants) GetRead() []string {
+	if x != nil {
+		return x.Read
+	}
+	return nil
+}
+
+func (x *Grants) GetWrite() []string {
+	if x != nil {
+		return x.Write
+	}
+	return nil
+}
+
+func (x *Grants) GetQuotaPercent() uint32 {
+	if x != nil {
+		return x.QuotaPercent
+	}
+	return 0
+}
+
+type Tenant struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Name    string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Grants  *Grants                `protobuf:"bytes,2,opt,name=grants,proto3" json:"grants,omitempty"`
+	Revoked bool                   `protobuf:"varint,3,opt,name=revoked,proto3" json:"revoked,omitempty"`
+	// When its token was made or, if it is revoked, when that was.
+	ChangedAt     *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=changed_at,json=changedAt,proto3" json:"changed_at,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Tenant) Reset() {
+	*x = Tenant{}
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Tenant) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Tenant) ProtoMessage() {}
+
+func (x *Tenant) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Tenant.ProtoReflect.Descriptor instead.
+func (*Tenant) Descriptor() ([]byte, []int) {
+	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Tenant) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Tenant) GetGrants() *Grants {
+	if x != nil {
+		return x.Grants
+	}
+	return nil
+}
+
+func (x *Tenant) GetRevoked() bool {
+	if x != nil {
+		return x.Revoked
+	}
+	return false
+}
+
+func (x *Tenant) GetChangedAt() *timestamppb.Timestamp {
+	if x != nil {
+		return x.ChangedAt
+	}
+	return nil
+}
+
 type AddTenantRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	OperationId   string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Repeating it gives the same token, for as long as that token is valid.
+	OperationId string `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	// Up to 100 of a-z 0-9 . _ -, starting with a letter or digit.
+	Name   string  `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	Grants *Grants `protobuf:"bytes,3,opt,name=grants,proto3" json:"grants,omitempty"`
+	// If the tenant exists, replace its grants and its token in one step.
+	Replace       bool `protobuf:"varint,4,opt,name=replace,proto3" json:"replace,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *AddTenantRequest) Reset() {
 	*x = AddTenantRequest{}
-	mi := &file_fedrelay_v1_tenants_proto_msgTypes[0]
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -42,7 +209,7 @@ func (x *AddTenantRequest) String() string {
 func (*AddTenantRequest) ProtoMessage() {}
 
 func (x *AddTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_tenants_proto_msgTypes[0]
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -55,7 +222,7 @@ func (x *AddTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AddTenantRequest.ProtoReflect.Descriptor instead.
 func (*AddTenantRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{0}
+	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *AddTenantRequest) GetOperationId() string {
@@ -65,15 +232,40 @@ func (x *AddTenantRequest) GetOperationId() string {
 	return ""
 }
 
+func (x *AddTenantRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *AddTenantRequest) GetGrants() *Grants {
+	if x != nil {
+		return x.Grants
+	}
+	return nil
+}
+
+func (x *AddTenantRequest) GetReplace() bool {
+	if x != nil {
+		return x.Replace
+	}
+	return false
+}
+
 type AddTenantResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Only its hash is stored.
+	Token string `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
+	// The name had been revoked. The tenant takes over what was sent under it.
+	Returned      bool `protobuf:"varint,2,opt,name=returned,proto3" json:"returned,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *AddTenantResponse) Reset() {
 	*x = AddTenantResponse{}
-	mi := &file_fedrelay_v1_tenants_proto_msgTypes[1]
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -85,7 +277,7 @@ func (x *AddTenantResponse) String() string {
 func (*AddTenantResponse) ProtoMessage() {}
 
 func (x *AddTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_tenants_proto_msgTypes[1]
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -98,18 +290,33 @@ func (x *AddTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AddTenantResponse.ProtoReflect.Descriptor instead.
 func (*AddTenantResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{1}
+	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *AddTenantResponse) GetToken() string {
+	if x != nil {
+		return x.Token
+	}
+	return ""
+}
+
+func (x *AddTenantResponse) GetReturned() bool {
+	if x != nil {
+		return x.Returned
+	}
+	return false
 }
 
 type ListTenantsRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state          protoimpl.MessageState `protogen:"open.v1"`
+	IncludeRevoked bool                   `protobuf:"varint,1,opt,name=include_revoked,json=includeRevoked,proto3" json:"include_revoked,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *ListTenantsRequest) Reset() {
 	*x = ListTenantsRequest{}
-	mi := &file_fedrelay_v1_tenants_proto_msgTypes[2]
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -121,7 +328,7 @@ func (x *ListTenantsRequest) String() string {
 func (*ListTenantsRequest) ProtoMessage() {}
 
 func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_tenants_proto_msgTypes[2]
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -134,18 +341,27 @@ func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsRequest.ProtoReflect.Descriptor instead.
 func (*ListTenantsRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{2}
+	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *ListTenantsRequest) GetIncludeRevoked() bool {
+	if x != nil {
+		return x.IncludeRevoked
+	}
+	return false
 }
 
 type ListTenantsResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In order of name.
+	Tenants       []*Tenant `protobuf:"bytes,1,rep,name=tenants,proto3" json:"tenants,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListTenantsResponse) Reset() {
 	*x = ListTenantsResponse{}
-	mi := &file_fedrelay_v1_tenants_proto_msgTypes[3]
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -157,7 +373,7 @@ func (x *ListTenantsResponse) String() string {
 func (*ListTenantsResponse) ProtoMessage() {}
 
 func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_tenants_proto_msgTypes[3]
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -170,19 +386,28 @@ func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsResponse.ProtoReflect.Descriptor instead.
 func (*ListTenantsResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{3}
+	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *ListTenantsResponse) GetTenants() []*Tenant {
+	if x != nil {
+		return x.Tenants
+	}
+	return nil
 }
 
 type RotateTenantRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	OperationId   string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Repeating it gives the same token, for as long as that token is valid.
+	OperationId   string `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	Name          string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RotateTenantRequest) Reset() {
 	*x = RotateTenantRequest{}
-	mi := &file_fedrelay_v1_tenants_proto_msgTypes[4]
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -194,7 +419,7 @@ func (x *RotateTenantRequest) String() string {
 func (*RotateTenantRequest) ProtoMessage() {}
 
 func (x *RotateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_tenants_proto_msgTypes[4]
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -207,7 +432,7 @@ func (x *RotateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RotateTenantRequest.ProtoReflect.Descriptor instead.
 func (*RotateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{4}
+	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *RotateTenantRequest) GetOperationId() string {
@@ -217,15 +442,24 @@ func (x *RotateTenantRequest) GetOperationId() string {
 	return ""
 }
 
+func (x *RotateTenantRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
 type RotateTenantResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Only its hash is stored.
+	Token         string `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RotateTenantResponse) Reset() {
 	*x = RotateTenantResponse{}
-	mi := &file_fedrelay_v1_tenants_proto_msgTypes[5]
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -237,7 +471,7 @@ func (x *RotateTenantResponse) String() string {
 func (*RotateTenantResponse) ProtoMessage() {}
 
 func (x *RotateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_tenants_proto_msgTypes[5]
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -250,19 +484,27 @@ func (x *RotateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RotateTenantResponse.ProtoReflect.Descriptor instead.
 func (*RotateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{5}
+	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *RotateTenantResponse) GetToken() string {
+	if x != nil {
+		return x.Token
+	}
+	return ""
 }
 
 type RevokeTenantRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	OperationId   string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	Name          string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RevokeTenantRequest) Reset() {
 	*x = RevokeTenantRequest{}
-	mi := &file_fedrelay_v1_tenants_proto_msgTypes[6]
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -274,7 +516,7 @@ func (x *RevokeTenantRequest) String() string {
 func (*RevokeTenantRequest) ProtoMessage() {}
 
 func (x *RevokeTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_tenants_proto_msgTypes[6]
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -287,12 +529,19 @@ func (x *RevokeTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTenantRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTenantRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{6}
+	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *RevokeTenantRequest) GetOperationId() string {
 	if x != nil {
 		return x.OperationId
+	}
+	return ""
+}
+
+func (x *RevokeTenantRequest) GetName() string {
+	if x != nil {
+		return x.Name
 	}
 	return ""
 }
@@ -305,7 +554,7 @@ type RevokeTenantResponse struct {
 
 func (x *RevokeTenantResponse) Reset() {
 	*x = RevokeTenantResponse{}
-	mi := &file_fedrelay_v1_tenants_proto_msgTypes[7]
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -317,7 +566,7 @@ func (x *RevokeTenantResponse) String() string {
 func (*RevokeTenantResponse) ProtoMessage() {}
 
 func (x *RevokeTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_tenants_proto_msgTypes[7]
+	mi := &file_fedrelay_v1_tenants_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -330,24 +579,47 @@ func (x *RevokeTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTenantResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTenantResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{7}
+	return file_fedrelay_v1_tenants_proto_rawDescGZIP(), []int{9}
 }
 
 var File_fedrelay_v1_tenants_proto protoreflect.FileDescriptor
 
 const file_fedrelay_v1_tenants_proto_rawDesc = "" +
 	"\n" +
-	"\x19fedrelay/v1/tenants.proto\x12\vfedrelay.v1\"5\n" +
+	"\x19fedrelay/v1/tenants.proto\x12\vfedrelay.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x95\x01\n" +
+	"\x06Grants\x12\x12\n" +
+	"\x04role\x18\x01 \x01(\tR\x04role\x12\x12\n" +
+	"\x04send\x18\x02 \x03(\tR\x04send\x12\x14\n" +
+	"\x05fetch\x18\x03 \x03(\tR\x05fetch\x12\x12\n" +
+	"\x04read\x18\x04 \x03(\tR\x04read\x12\x14\n" +
+	"\x05write\x18\x05 \x03(\tR\x05write\x12#\n" +
+	"\rquota_percent\x18\x06 \x01(\rR\fquotaPercent\"\x9e\x01\n" +
+	"\x06Tenant\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12+\n" +
+	"\x06grants\x18\x02 \x01(\v2\x13.fedrelay.v1.GrantsR\x06grants\x12\x18\n" +
+	"\arevoked\x18\x03 \x01(\bR\arevoked\x129\n" +
+	"\n" +
+	"changed_at\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\tchangedAt\"\x90\x01\n" +
 	"\x10AddTenantRequest\x12!\n" +
-	"\foperation_id\x18\x01 \x01(\tR\voperationId\"\x13\n" +
-	"\x11AddTenantResponse\"\x14\n" +
-	"\x12ListTenantsRequest\"\x15\n" +
-	"\x13ListTenantsResponse\"8\n" +
+	"\foperation_id\x18\x01 \x01(\tR\voperationId\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\x12+\n" +
+	"\x06grants\x18\x03 \x01(\v2\x13.fedrelay.v1.GrantsR\x06grants\x12\x18\n" +
+	"\areplace\x18\x04 \x01(\bR\areplace\"J\n" +
+	"\x11AddTenantResponse\x12\x19\n" +
+	"\x05token\x18\x01 \x01(\tB\x03\x80\x01\x01R\x05token\x12\x1a\n" +
+	"\breturned\x18\x02 \x01(\bR\breturned\"=\n" +
+	"\x12ListTenantsRequest\x12'\n" +
+	"\x0finclude_revoked\x18\x01 \x01(\bR\x0eincludeRevoked\"D\n" +
+	"\x13ListTenantsResponse\x12-\n" +
+	"\atenants\x18\x01 \x03(\v2\x13.fedrelay.v1.TenantR\atenants\"L\n" +
 	"\x13RotateTenantRequest\x12!\n" +
-	"\foperation_id\x18\x01 \x01(\tR\voperationId\"\x16\n" +
-	"\x14RotateTenantResponse\"8\n" +
+	"\foperation_id\x18\x01 \x01(\tR\voperationId\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\"1\n" +
+	"\x14RotateTenantResponse\x12\x19\n" +
+	"\x05token\x18\x01 \x01(\tB\x03\x80\x01\x01R\x05token\"L\n" +
 	"\x13RevokeTenantRequest\x12!\n" +
-	"\foperation_id\x18\x01 \x01(\tR\voperationId\"\x16\n" +
+	"\foperation_id\x18\x01 \x01(\tR\voperationId\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\"\x16\n" +
 	"\x14RevokeTenantResponseB*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
 
 var (
@@ -362,23 +634,30 @@ func file_fedrelay_v1_tenants_proto_rawDescGZIP() []byte {
 	return file_fedrelay_v1_tenants_proto_rawDescData
 }
 
-var file_fedrelay_v1_tenants_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_fedrelay_v1_tenants_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_fedrelay_v1_tenants_proto_goTypes = []any{
-	(*AddTenantRequest)(nil),     // 0: fedrelay.v1.AddTenantRequest
-	(*AddTenantResponse)(nil),    // 1: fedrelay.v1.AddTenantResponse
-	(*ListTenantsRequest)(nil),   // 2: fedrelay.v1.ListTenantsRequest
-	(*ListTenantsResponse)(nil),  // 3: fedrelay.v1.ListTenantsResponse
-	(*RotateTenantRequest)(nil),  // 4: fedrelay.v1.RotateTenantRequest
-	(*RotateTenantResponse)(nil), // 5: fedrelay.v1.RotateTenantResponse
-	(*RevokeTenantRequest)(nil),  // 6: fedrelay.v1.RevokeTenantRequest
-	(*RevokeTenantResponse)(nil), // 7: fedrelay.v1.RevokeTenantResponse
+	(*Grants)(nil),                // 0: fedrelay.v1.Grants
+	(*Tenant)(nil),                // 1: fedrelay.v1.Tenant
+	(*AddTenantRequest)(nil),      // 2: fedrelay.v1.AddTenantRequest
+	(*AddTenantResponse)(nil),     // 3: fedrelay.v1.AddTenantResponse
+	(*ListTenantsRequest)(nil),    // 4: fedrelay.v1.ListTenantsRequest
+	(*ListTenantsResponse)(nil),   // 5: fedrelay.v1.ListTenantsResponse
+	(*RotateTenantRequest)(nil),   // 6: fedrelay.v1.RotateTenantRequest
+	(*RotateTenantResponse)(nil),  // 7: fedrelay.v1.RotateTenantResponse
+	(*RevokeTenantRequest)(nil),   // 8: fedrelay.v1.RevokeTenantRequest
+	(*RevokeTenantResponse)(nil),  // 9: fedrelay.v1.RevokeTenantResponse
+	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
 }
 var file_fedrelay_v1_tenants_proto_depIdxs = []int32{
-	0, // [0:0] is the sub-list for method output_type
-	0, // [0:0] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	0,  // 0: fedrelay.v1.Tenant.grants:type_name -> fedrelay.v1.Grants
+	10, // 1: fedrelay.v1.Tenant.changed_at:type_name -> google.protobuf.Timestamp
+	0,  // 2: fedrelay.v1.AddTenantRequest.grants:type_name -> fedrelay.v1.Grants
+	1,  // 3: fedrelay.v1.ListTenantsResponse.tenants:type_name -> fedrelay.v1.Tenant
+	4,  // [4:4] is the sub-list for method output_type
+	4,  // [4:4] is the sub-list for method input_type
+	4,  // [4:4] is the sub-list for extension type_name
+	4,  // [4:4] is the sub-list for extension extendee
+	0,  // [0:4] is the sub-list for field type_name
 }
 
 func init() { file_fedrelay_v1_tenants_proto_init() }
@@ -392,7 +671,7 @@ func file_fedrelay_v1_tenants_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fedrelay_v1_tenants_proto_rawDesc), len(file_fedrelay_v1_tenants_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

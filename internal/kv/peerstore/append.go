@@ -127,6 +127,7 @@ func (s *Store) appendRun(tx *txn, entries []appendEntry, lowDisk error) []appen
 		messages += len(entries[n].Messages)
 	}
 	in, used := s.newIntake(tx, s.out, first.Tenant, first.Mailbox, messages), s.out.usage(first.Mailbox, lowDisk)
+	used.Own = s.out.shares[first.Tenant]
 	for _, e := range entries[:n] {
 		before := len(in.messages)
 		if e.result.Duplicates, e.result.Err = e.Admit(*e.limits, used, in); e.result.Err != nil {
@@ -134,6 +135,7 @@ func (s *Store) appendRun(tx *txn, entries []appendEntry, lowDisk error) []appen
 		}
 		for _, m := range in.messages[before:] {
 			used.Messages, used.InLane, used.Bytes = used.Messages+1, used.InLane+1, used.Bytes+m.Size()
+			used.Own.Messages, used.Own.Bytes = used.Own.Messages+1, used.Own.Bytes+m.Size()
 		}
 	}
 	for messages, ids := range in.runs() {

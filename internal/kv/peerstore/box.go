@@ -21,6 +21,7 @@ type box struct {
 
 	lanes   map[string]*lane // those with messages, by mailbox
 	byID    map[uint64]*lane
+	shares  shares
 	touched []*lane // in this transaction
 }
 
@@ -33,6 +34,7 @@ type lane struct {
 	messages int64
 	// oldest is when its first run was sent.
 	oldest time.Time
+	shares []laneShare
 
 	// The rest is not stored.
 	moved   time.Time // when it was made or loaded, or last lost a message
@@ -64,6 +66,7 @@ func (b *box) loadLanes(tx *kv.Tx) {
 	for key, row := range tx.Scan(kv.Key(b.laneTable), kv.PrefixEnd(kv.Key(b.laneTable))) {
 		f := tx.Fields(row)
 		l := &lane{id: kv.KeyNumber(key, b.laneTable, 0), mailbox: f.Text(), messages: f.Int(), oldest: f.Time()}
+		b.shares.load(l, f)
 		b.lanes[l.mailbox], b.byID[l.id] = l, l
 	}
 }
@@ -82,7 +85,7 @@ func (b *box) writeLanes(tx *txn) {
 		if l.messages == 0 {
 			tx.Delete(kv.Key(b.laneTable, l.id))
 		} else {
-			tx.Set(kv.Key(b.laneTable, l.id), kv.Row{}.Text(l.mailbox).Int(l.messages).Time(l.oldest))
+			tx.Set(kv.Key(b.laneTable, l.id), l.appendShares(kv.Row{}.Text(l.mailbox).Int(l.messages).Time(l.oldest)))
 		}
 	}
 	clear(b.touched)
@@ -128,10 +131,12 @@ func (b *box) add(tx *txn, mailbox string, h runHead, messages []queue.Message, 
 	}
 	body := queue.Pack(messages)
 	h.lane, h.bodyBytes, h.sizes = l, len(body), make([]int64, len(messages))
+	before := b.bytes
 	for i, m := range messages {
 		h.sizes[i] = m.Size()
 		b.bytes += m.Size()
 	}
+	b.shares.charge(l, h.tenant, int64(len(messages)), b.bytes-before)
 	b.messages += int64(len(messages))
 	l.messages += int64(len(messages))
 	l.change = tx.NextChange()
@@ -149,11 +154,12 @@ func (b *box) add(tx *txn, mailbox string, h runHead, messages []queue.Message, 
 // remove takes messages out of a run, by their index, and reports whether that
 // was the last of them. They must be there, and be named once each.
 func (b *box) remove(tx *txn, h *runHead, indexes []int) (gone bool) {
-	l := h.lane
+	l, before := h.lane, b.bytes
 	for _, i := range indexes {
 		b.bytes -= h.sizes[i]
 		h.sizes[i] = 0
 	}
+	b.shares.charge(l, h.tenant, -int64(len(indexes)), b.bytes-before)
 	b.messages -= int64(len(indexes))
 	l.messages -= int64(len(indexes))
 	l.moved = tx.now

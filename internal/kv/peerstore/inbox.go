@@ -15,14 +15,14 @@ func (s *Store) Lease(d queue.Demand) (queue.Offer, error) {
 	out, now := queue.Offer{Left: d.Budget}, s.leases.now()
 	if s.idle(func() bool {
 		out.Retry = s.leases.wake(now)
-		return s.leases.next(d.Mailboxes, d.After) == nil
+		return s.leases.next(d) == nil
 	}) {
 		return out, s.kv.Err()
 	}
 	var depends history.Position
 	_, err := s.apply(func(tx *txn) error {
 		for expired, opened := 0, 0; out.Left.Messages > 0 && !tx.Failed(); {
-			o := s.leases.next(d.Mailboxes, d.After)
+			o := s.leases.next(d)
 			if o == nil {
 				break
 			}
@@ -98,22 +98,22 @@ func (s *Store) lease(tx *txn, h *runHead, d queue.Demand, now time.Duration, ou
 }
 
 // Ack removes messages.
-func (s *Store) Ack(receipts []queue.Receipt) error {
-	return s.redeem(receipts, func(tx *txn, h *runHead, indexes []int) { s.remove(tx, s.in, h, indexes) })
+func (s *Store) Ack(scope queue.Scope, receipts []queue.Receipt) error {
+	return s.redeem(scope, receipts, func(tx *txn, h *runHead, indexes []int) { s.remove(tx, s.in, h, indexes) })
 }
 
 // Reject makes dead letters of messages.
-func (s *Store) Reject(receipts []queue.Receipt) error {
-	return s.redeem(receipts, func(tx *txn, h *runHead, indexes []int) {
+func (s *Store) Reject(scope queue.Scope, receipts []queue.Receipt) error {
+	return s.redeem(scope, receipts, func(tx *txn, h *runHead, indexes []int) {
 		s.bury(tx, s.in, h, indexes, refusal.Rejected)
 		s.remove(tx, s.in, h, indexes)
 	})
 }
 
 // Release ends leases.
-func (s *Store) Release(receipts []queue.Receipt, delay time.Duration) error {
+func (s *Store) Release(scope queue.Scope, receipts []queue.Receipt, delay time.Duration) error {
 	now := s.leases.now()
-	return s.redeem(receipts, func(_ *txn, h *runHead, indexes []int) {
+	return s.redeem(scope, receipts, func(_ *txn, h *runHead, indexes []int) {
 		o := s.leases.open(h)
 		for _, i := range indexes {
 			o.until[i] = now + delay
@@ -124,7 +124,7 @@ func (s *Store) Release(receipts []queue.Receipt, delay time.Duration) error {
 
 // redeem calls fn once for each run in which receipts name messages that are
 // still there.
-func (s *Store) redeem(receipts []queue.Receipt, fn func(tx *txn, h *runHead, indexes []int)) error {
+func (s *Store) redeem(scope queue.Scope, receipts []queue.Receipt, fn func(tx *txn, h *runHead, indexes []int)) error {
 	type name struct{ lane, run, tag uint64 }
 	runs := map[name][]int{}
 	for len(receipts) > 0 {
@@ -141,6 +141,14 @@ func (s *Store) redeem(receipts []queue.Receipt, fn func(tx *txn, h *runHead, in
 		runs[n] = indexes
 	}
 	return s.update(func(tx *txn) error {
+		for n := range runs {
+			// The tag is checked too, so that guessing tells nothing about others' lanes.
+			if l := s.in.byID[n.lane]; l != nil && !scope.Has(l.mailbox) {
+				if h := s.in.head(tx, l, n.run); h != nil && h.tag == n.tag {
+					return refusal.Errorf(refusal.Forbidden, "a receipt is for a mailbox of another tenant; leave it out")
+				}
+			}
+		}
 		for n, indexes := range runs {
 			h := s.in.head(tx, s.in.byID[n.lane], n.run)
 			if h == nil || h.tag != n.tag {

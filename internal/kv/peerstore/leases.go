@@ -8,7 +8,7 @@ import (
 
 	"github.com/google/btree"
 
-	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/queue"
 )
 
 // leases knows which of the inbox's messages may be offered now. It lives in
@@ -121,20 +121,32 @@ func (ls *leases) wake(now time.Duration) time.Duration {
 	}
 }
 
-// next returns the first ready offer of the matching mailbox that comes after
-// the given one, going round; or nil.
-func (ls *leases) next(pattern config.Pattern, after string) (found *offer) {
-	first, _ := pattern.Prefix()
-	for _, from := range []string{max(first, after+"\x00"), first} {
-		ls.ready.AscendGreaterOrEqual(&offer{lane: &lane{mailbox: from}}, func(o *offer) bool {
-			if pattern.Match(o.lane.mailbox) {
+// next returns the first ready offer of the demanded mailbox that comes after
+// the one that had the last turn, going round; or nil.
+func (ls *leases) next(d queue.Demand) *offer {
+	first, _ := d.Mailboxes.Prefix()
+	if o := ls.seek(d, max(first, d.After+"\x00")); o != nil {
+		return o
+	}
+	return ls.seek(d, first)
+}
+
+// seek jumps over other tenants' mailboxes a span at a time, so that their
+// backlog costs nothing.
+func (ls *leases) seek(d queue.Demand, from string) *offer {
+	for {
+		var found *offer
+		if start, ok := d.Scope.Seek(from); ok {
+			ls.ready.AscendGreaterOrEqual(&offer{lane: &lane{mailbox: start}}, func(o *offer) bool {
 				found = o
-			}
-			return false
-		})
-		if found != nil {
-			break
+				return false
+			})
+		}
+		if found == nil || !d.Mailboxes.Match(found.lane.mailbox) {
+			return nil
+		}
+		if from = found.lane.mailbox; d.Scope.Has(from) {
+			return found
 		}
 	}
-	return found
 }

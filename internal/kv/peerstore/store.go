@@ -83,6 +83,7 @@ func Open(h host.Host, ring *keys.Ring, incidents *incident.Log, s *kv.Store) (*
 		hasher:    newHasher(ring.Key("message ids " + s.Subject())),
 	}
 	s.SetLogs(st.out.bodyTable, st.out.ids.table, st.in.bodyTable, st.in.ids.table)
+	st.out.shares = shares{}
 	exists, err := s.Exists()
 	if err != nil || !exists {
 		return st, err

@@ -19,6 +19,8 @@ import (
 	"github.com/fedrelay/fedrelay/queue"
 )
 
+var everything = queue.Scope{queue.SpanOf("*")}
+
 // fixture is a store on a disk in memory, with a clock that only the test moves.
 type fixture struct {
 	*Store
@@ -106,13 +108,13 @@ func (f *fixture) drain(to *fixture, mailbox string) (forks int) {
 
 func (f *fixture) take(mailbox string, n int) (ids []string) {
 	f.t.Helper()
-	offer, err := f.Lease(queue.Demand{Mailboxes: config.Pattern(mailbox), Budget: queue.Budget{Messages: n, Bytes: 1 << 20}, Lease: time.Hour})
+	offer, err := f.Lease(queue.Demand{Scope: everything, Mailboxes: config.Pattern(mailbox), Budget: queue.Budget{Messages: n, Bytes: 1 << 20}, Lease: time.Hour})
 	f.must(err)
 	var receipts []queue.Receipt
 	for _, d := range offer.Deliveries {
 		ids, receipts = append(ids, string(d.Message.ID())), append(receipts, d.Receipt)
 	}
-	f.must(f.Ack(receipts))
+	f.must(f.Ack(everything, receipts))
 	return ids
 }
 

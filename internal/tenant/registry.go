@@ -1,0 +1,210 @@
+package tenant
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"encoding/base64"
+	"encoding/hex"
+	"fmt"
+	"maps"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/decision"
+	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/keys"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+)
+
+// maxTenants bounds those that are not revoked.
+const maxTenants = 1000
+
+// Registry is a relay's tenants. It is safe for concurrent use.
+//
+// Each change takes an operation id, which may be empty. A repeat changes
+// nothing, and gives the same token if that is still valid.
+type Registry struct {
+	host      host.Host
+	ring      *keys.Ring
+	decisions *decision.Set
+	admin     *Caller
+	adminHash tokenHash
+	table     atomic.Pointer[table]
+
+	// turn guards latest. It is a channel because its holder waits for the disk.
+	turn   chan struct{}
+	latest map[string]step // by name
+}
+
+// Open returns the tenants that follow from the decisions, beside the default
+// one, which has adminToken.
+func Open(h host.Host, ring *keys.Ring, decisions *decision.Set, adminToken string) (*Registry, error) {
+	r := &Registry{
+		host: h, ring: ring, decisions: decisions, adminHash: hashToken(adminToken),
+		turn: make(chan struct{}, 1), latest: map[string]step{},
+	}
+	r.admin = &Caller{Name: DefaultName, Grants: Grants{Role: Admin}, registry: r}
+	for _, f := range append(decisions.All(issuedKind), decisions.All(revokedKind)...) {
+		s, err := stepOf(f)
+		if err != nil {
+			return nil, err
+		}
+		if bytes.Equal(s.Hash, r.adminHash[:]) {
+			return nil, fmt.Errorf("the admin token is one that was made for tenant %s, and could then not be revoked; write a new random one to its file", f.Subject)
+		}
+		if s.compare(r.latest[f.Subject]) > 0 {
+			r.latest[f.Subject] = s
+		}
+	}
+	r.table.Store(new(table))
+	r.publish()
+	return r, nil
+}
+
+// Authenticate returns the holder of a token, or nil.
+func (r *Registry) Authenticate(token string) *Caller {
+	return r.table.Load().callers[hashToken(token)]
+}
+
+// Default returns the holder of the admin token.
+func (r *Registry) Default() *Caller { return r.admin }
+
+// Tenant is an entry of List.
+type Tenant struct {
+	Name string
+	Grants
+	Revoked bool
+	Changed time.Time
+}
+
+// List returns every tenant but the default one, in order of name.
+func (r *Registry) List() (tenants []Tenant) {
+	r.turn <- struct{}{}
+	defer func() { <-r.turn }()
+	for _, name := range slices.Sorted(maps.Keys(r.latest)) {
+		s := r.latest[name]
+		tenants = append(tenants, Tenant{name, s.Grants, s.Revoked, s.time})
+	}
+	return tenants
+}
+
+// Add makes a tenant or, with replace, gives one that exists other grants and
+// another token. It reports whether the name had been revoked.
+func (r *Registry) Add(operation, name string, g Grants, replace bool) (token string, returned bool, err error) {
+	if g, err = g.normalized(); err != nil {
+		return "", false, err
+	}
+	s, token, err := r.change(issuedKind, operation, name, fmt.Sprintln("add", g.Role, g.Send, g.Fetch, g.Read, g.Write, g.Quota), func(last step) (step, error) {
+		next := step{Life: last.Life, Serial: last.Serial + 1, Grants: g}
+		switch exists := last.Life > 0 && !last.Revoked; {
+		case exists && !replace:
+			return next, refusal.Errorf(refusal.AlreadyExists,
+				"tenant %s exists; give it other grants with --replace, or a new token with: fedrelay tenant rotate %[1]s", name)
+		case !exists && len(r.table.Load().callers) > maxTenants:
+			return next, refusal.Errorf(refusal.TooLarge, "there are %d tenants, which is the limit; revoke one", maxTenants)
+		case !exists:
+			next.Life, next.Serial = last.Life+1, 0
+		}
+		return next, r.checkOverlap(name, g.Fetch)
+	})
+	return token, s.Life > 1 && s.Serial == 0, err
+}
+
+func (r *Registry) checkOverlap(name string, patterns []string) error {
+	for c, scope := range r.table.Load().scopes {
+		if c.Role == Application && c.Name != name && slices.ContainsFunc(patterns, func(p string) bool { return scope.Meets(config.Pattern(p)) }) {
+			return refusal.Errorf(refusal.AlreadyExists,
+				`fetch overlaps a pattern of tenant %s, and a mailbox can have only one owner; see "fedrelay tenant list", and choose another prefix`, c.Name)
+		}
+	}
+	return nil
+}
+
+// Rotate gives a tenant a new token. The old one ends at once.
+func (r *Registry) Rotate(operation, name string) (token string, err error) {
+	_, token, err = r.change(issuedKind, operation, name, "rotate", func(last step) (step, error) {
+		if last.Revoked {
+			return last, refusal.Errorf(refusal.NotFound, "tenant %s is revoked; bring it back with: fedrelay tenant add %[1]s", name)
+		}
+		return step{Life: last.Life, Serial: last.Serial + 1, Grants: last.Grants}, last.require(name)
+	})
+	return token, err
+}
+
+// Revoke ends a tenant's token, and frees its mailboxes.
+func (r *Registry) Revoke(operation, name string) error {
+	_, _, err := r.change(revokedKind, operation, name, "revoke", func(last step) (step, error) {
+		return step{Life: last.Life, Serial: last.Serial + 1, Revoked: true, Grants: last.Grants}, last.require(name)
+	})
+	return err
+}
+
+func (s step) require(name string) error {
+	if s.Life == 0 {
+		return refusal.Errorf(refusal.NotFound, `there is no tenant %s; see "fedrelay tenant list"`, name)
+	}
+	return nil
+}
+
+// change records the step that decide makes of a tenant's last one, and only
+// then puts it in force.
+func (r *Registry) change(kind decision.Kind, operation, name, request string, decide func(last step) (step, error)) (s step, token string, err error) {
+	if err := checkName(name); err != nil {
+		return s, "", err
+	}
+	if operation == "" {
+		operation = string(r.random())
+	}
+	id, digest := r.ring.MAC("tenant operations").Sum([]byte(operation)), sha256.Sum256([]byte(request))
+
+	r.turn <- struct{}{}
+	defer func() { <-r.turn }()
+	last := r.latest[name]
+	if f, repeated := r.decisions.Get(kind, name, hex.EncodeToString(id[:])); repeated {
+		switch s, err = stepOf(f); {
+		case err != nil || s.Revoked:
+			return s, "", err
+		case !bytes.Equal(s.Request, digest[:]):
+			return s, "", refusal.Errorf(refusal.IDReused, "that operation id was used for another change to tenant %s; give this one an id of its own", name)
+		case s.compare(last) != 0:
+			return s, "", refusal.Errorf(refusal.IDReused, "that operation was done, and its token has since been replaced or revoked; for a new one, use a new operation id")
+		}
+		return s, r.token(s.Salt, operation), nil
+	}
+
+	if s, err = decide(last); err != nil || s.Revoked && last.Revoked {
+		return s, "", err
+	}
+	if s.operation, s.Request = hex.EncodeToString(id[:]), digest[:]; !s.Revoked {
+		s.Salt = r.random()
+		token = r.token(s.Salt, operation)
+		hash := hashToken(token)
+		s.Hash = hash[:]
+	}
+	f, err := s.fact(name)
+	if err == nil {
+		f, _, err = r.decisions.Record(f)
+	}
+	if err != nil {
+		return s, "", err
+	}
+	s.time = f.Time
+	r.latest[name] = s
+	r.publish()
+	return s, token, nil
+}
+
+// token is derived, so that a repeated operation can give it again although it
+// is stored nowhere.
+func (r *Registry) token(salt []byte, operation string) string {
+	secret := r.ring.Key("tenant tokens").Derive(string(salt) + operation)
+	return "fr_" + base64.RawURLEncoding.EncodeToString(secret[:])
+}
+
+func (r *Registry) random() []byte {
+	b := make([]byte, 32)
+	r.host.Fill(b)
+	return b
+}
