@@ -55,6 +55,7 @@ func (a *app) runRelay(ctx context.Context, log *slog.Logger, options []relay.Op
 	signal.Notify(hangup, syscall.SIGHUP)
 	defer signal.Stop(hangup)
 
+	paceGC(ctx)
 	r, err := relay.Open(a.dir, options...)
 	if err != nil {
 		return err

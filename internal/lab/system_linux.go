@@ -9,6 +9,8 @@ import (
 
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
+
+	"github.com/fedrelay/fedrelay/internal/host"
 )
 
 // childAttributes keep Ctrl-C from a child, which its lab ends in good order,
@@ -44,16 +46,7 @@ func receiveTrains(socket *net.UDPConn) error {
 	return raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_UDP, unix.UDP_GRO, 1) })
 }
 
-// datagramSize reads the size of a train's datagrams, or 0 for a single one.
-func datagramSize(control []byte) int {
-	messages, _ := unix.ParseSocketControlMessage(control) // The kernel wrote them.
-	for _, m := range messages {
-		if m.Header.Level == unix.SOL_UDP && m.Header.Type == unix.UDP_GRO {
-			return int(binary.NativeEndian.Uint32(m.Data))
-		}
-	}
-	return 0
-}
+func datagramSize(control []byte) int { return host.DatagramSize(control) }
 
 // trainControl has the kernel cut a write into datagrams of a size.
 func trainControl(size int) []byte {
