@@ -73,6 +73,9 @@ func (a *app) root() *cobra.Command {
 	section("Messages:", a.send(), a.fetch(), a.trace())
 	section("Records:", a.put(), a.get(), a.delete(), a.list(), a.changes(), a.confirm())
 	section("Backups:", a.backup(), a.restore(), a.ledger())
+	root.AddCommand(a.version())
+	_ = root.MarkPersistentFlagDirname("dir") // It fails if there is no such flag.
+	a.complete(root)
 	return root
 }
 

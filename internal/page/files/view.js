@@ -20,8 +20,9 @@ const none = () => h("span", { class: "muted" }, "–");
 const figure = (value, format) => (num(value) ? format(value) : h("span", { class: "muted" }, format(0)));
 const time = (text) => (text ? Date.parse(text) : undefined);
 
-// commands sets the quoted commands in a fix as code, which one click selects.
-const commands = (text = "") => text.split(/"(fedrelay [^"]*)"/).map((part, i) => (i % 2 ? h("code", {}, part) : part));
+// commands sets the quoted commands in a fix as code, which one click selects. A fix
+// may quote a peer, so nothing that a shell would act on is offered in that way.
+const commands = (text = "") => text.split(/"(fedrelay [\w .:/=-]*)"/).map((part, i) => (i % 2 ? h("code", {}, part) : part));
 
 const numeric = (title, field, format = count) => ({
   title, class: "number", key: (row) => num(row[field]), cell: (row) => figure(row[field], format),
