@@ -174,10 +174,9 @@ func (a *app) peerAction(cmd *cobra.Command, act func(ctx context.Context, s *se
 		}
 		p := peer.GetStatus()
 		return a.print(peerObject(peer), "%s", layOut(a.host.Now(), true, func(w sheet) {
-			fmt.Fprintf(w, did+" It is %s, with %s queued.\n", escape(p.GetDomain()), escape(p.GetState()), plural(p.GetQueued(), "message"))
-			if p.GetPausedAt() == nil || cmd.Name() != "pause" {
-				w.problems(peer.GetProblems())
-			}
+			fmt.Fprintf(w, did+"\n\n", escape(p.GetDomain()))
+			w.peers([]*apiv1.PeerStatus{p})
+			w.problems(peer.GetProblems())
 		}))
 	})
 	return cmd

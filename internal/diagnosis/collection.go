@@ -22,7 +22,7 @@ func ofCollection(c *apiv1.CollectionStatus, incidents []*apiv1.Incident) (all [
 		})
 	}
 	for _, m := range c.GetMembers() {
-		if m.GetProblem() != "" {
+		if m.GetProblem() != "" && !isMute(m) {
 			all = append(all, ofMember(c, m))
 		}
 	}
@@ -36,6 +36,10 @@ func ofCollection(c *apiv1.CollectionStatus, incidents []*apiv1.Incident) (all [
 	}
 	return all
 }
+
+// isMute reports whether a member has a link, and answers nothing on it. That is
+// a problem of the peer, and not one for each collection.
+func isMute(m *apiv1.MemberStatus) bool { return m.GetState() == "unreachable" && m.GetProblem() != "" }
 
 func recovery(c *apiv1.CollectionStatus) finding {
 	f := finding{

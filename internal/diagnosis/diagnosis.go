@@ -20,7 +20,7 @@ const (
 	OK = "ok"
 	// Degraded is a peer with a problem, though none that has stopped messages.
 	Degraded = "degraded"
-	// Stuck is a peer with messages that wait and do not move.
+	// Stuck is a peer with messages or records that wait and do not move.
 	Stuck = "stuck"
 )
 
@@ -49,9 +49,17 @@ func Fill(status *apiv1.StatusResponse, settings map[string]*config.Peer, now ti
 	for _, in := range status.GetIncidents() {
 		incidents[in.GetSubject()] = append(incidents[in.GetSubject()], in)
 	}
+	mute := map[string]string{}
+	for _, c := range status.GetCollections() {
+		for _, m := range c.GetMembers() {
+			if isMute(m) {
+				mute[m.GetDomain()] = m.GetProblem()
+			}
+		}
+	}
 	for _, p := range status.GetPeers() {
 		subject := "peers/" + p.GetDomain()
-		findings := peer{p, settings[p.GetDomain()], incidents[subject], status.GetDomain(), now}.findings()
+		findings := peer{p, settings[p.GetDomain()], incidents[subject], mute[p.GetDomain()], status.GetDomain(), now}.findings()
 		p.Health = health(findings)
 		file(subject, findings)
 		delete(incidents, subject)

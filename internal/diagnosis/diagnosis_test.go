@@ -140,6 +140,10 @@ func TestDiagnosis(t *testing.T) {
 				incident("replication", "collections/notes", "POLICY_MISMATCH: owned"),
 			"", true, "b.example: POLICY_MISMATCH", "collections/notes.toml",
 		},
+		"silent about records": {
+			b(up) + notes(`members {domain: "b.example" state: "unreachable" problem: "it has answered nothing; it is stuck"}`),
+			Stuck, true, "answered nothing", "it is stuck",
+		},
 		"collection full":        {notes("full: true"), "", true, "max_bytes", "delete records"},
 		"member full":            {notes(`members {domain: "b.example" state: "full" problem: "COLLECTION_FULL"}`), "", true, "COLLECTION_FULL", "max_bytes"},
 		"collection quarantined": {notes(`state: "quarantined"`), "", true, "quarantined", "restore a backup"},

@@ -29,6 +29,7 @@ type peer struct {
 	*apiv1.PeerStatus
 	settings  *config.Peer
 	incidents []*apiv1.Incident
+	mute      string // what the collections say, if it answers none of them
 	self      string // this relay's domain
 	now       time.Time
 }
@@ -38,7 +39,7 @@ func (p peer) findings() []finding {
 	if p.GetState() == "quarantined" {
 		all = quarantine(p.incidents)
 	} else {
-		all = slices.Concat(p.link(), p.queue(), p.inbox(), p.deadLetters())
+		all = slices.Concat(p.link(), p.records(), p.queue(), p.inbox(), p.deadLetters())
 	}
 	for _, in := range p.incidents {
 		f := ofIncident(in)
@@ -202,6 +203,14 @@ func (p peer) busy(b *apiv1.BusyLanes) finding {
 		cause: fmt.Sprintf("%s %s, as %s (%s)", count(b.GetLanes(), "lane has waited for", "lanes have waited up to"), span(waited), why, b.GetReason()),
 		fix:   "ask its operator to " + ask, stuck: waited >= stallAfter, person: p.overdue(waited),
 	}
+}
+
+func (p peer) records() []finding {
+	if p.mute == "" {
+		return nil
+	}
+	cause, fix := Advice(p.mute, "tell its operator")
+	return []finding{{cause: cause, fix: fix, stuck: true, person: true}}
 }
 
 func (p peer) queue() []finding {
