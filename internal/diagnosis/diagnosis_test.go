@@ -125,7 +125,7 @@ func TestDiagnosis(t *testing.T) {
 
 		"quarantined":                    {b(`state: "quarantined"`) + incident("corruption", "peers/b.example", "bad block; move it"), Stuck, true, "bad block", "move it"},
 		"quarantined, incident resolved": {b(`state: "quarantined"`), Stuck, true, "quarantined", "restore a backup"},
-		"incident without a fix":         {b(up) + incident("rollback", "peers/b.example", "it went back"), Degraded, true, "went back", "incident resolve"},
+		"incident without a fix":         {b(up) + incident("rollback", "peers/b.example", "it went back"), Degraded, true, "went back", "resolve rollback peers/b.example"},
 
 		"collection ready": {status: notes(`state: "ready" members {domain: "b.example" state: "connected" lag: 7}`)},
 		"catching up": {

@@ -27,7 +27,7 @@ func (a admin) GetPeer(_ context.Context, req *apiv1.GetPeerRequest) (*apiv1.Get
 	if err != nil {
 		return nil, err
 	}
-	status, res := a.diagnose([]*peers.Peer{p}, nil), p.Describe()
+	status, res := a.diagnose([]*peers.Peer{p}), p.Describe()
 	res.Status = status.GetPeers()[0]
 	res.Problems = slices.DeleteFunc(status.GetProblems(), func(problem *apiv1.Problem) bool { return problem.GetSubject() != peerStores+p.Domain() })
 	return res, nil

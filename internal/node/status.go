@@ -13,16 +13,15 @@ import (
 )
 
 func (a admin) Status(context.Context, *apiv1.StatusRequest) (*apiv1.StatusResponse, error) {
-	status := a.diagnose(a.network.Peers(), a.records.Status())
+	status := a.diagnose(a.network.Peers())
 	key, _ := a.identity.Public().(ed25519.PublicKey)
 	status.Key = config.FormatKey(key)
 	return status, nil
 }
 
-// diagnose describes some peers and collections, and what is wrong with them or
-// with the relay.
-func (n *Node) diagnose(of []*peers.Peer, collections []*apiv1.CollectionStatus) *apiv1.StatusResponse {
-	status := &apiv1.StatusResponse{Domain: n.config.Domain, Collections: collections}
+// diagnose describes some peers and the rest of the relay, and what is wrong.
+func (n *Node) diagnose(of []*peers.Peer) *apiv1.StatusResponse {
+	status := &apiv1.StatusResponse{Domain: n.config.Domain, Collections: n.records.Status()}
 	settings := make(map[string]*config.Peer, len(of))
 	for _, p := range of {
 		status.Peers, settings[p.Domain()] = append(status.Peers, p.Status()), p.Config()
