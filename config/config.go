@@ -63,7 +63,10 @@ type Peer struct {
 	Keys []ed25519.PublicKey
 	// CA, in place of Keys, is [SystemCA] or a PEM file of the authorities whose
 	// certificates for Domain prove that.
-	CA      string
+	CA string
+	// Added is when the peer was added, or zero. A file from before the peer's
+	// last removal is ignored.
+	Added   time.Time
 	Queue   Queue
 	Batch   Batch
 	Retry   Retry

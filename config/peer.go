@@ -70,6 +70,7 @@ func (l peerLoader) add(name string, f *tomlfile.File) {
 func (r *Relay) peerFields(p *Peer) tomlfile.Fields {
 	fields := p.cardFields()
 	maps.Copy(fields, p.tuningFields(""))
+	fields["added"] = instant(&p.Added)
 	fields["ca"] = text(&p.CA, func(s string) (string, error) {
 		if s == SystemCA {
 			return s, nil

@@ -187,6 +187,27 @@ func duration(to *time.Duration) tomlfile.Field {
 	}
 }
 
+func instant(to *time.Time) tomlfile.Field {
+	return tomlfile.Field{
+		Spell: func() string {
+			if to.IsZero() {
+				return `""`
+			}
+			return strconv.Quote(to.Format(time.RFC3339Nano))
+		},
+		Set: func(value any) error {
+			t, ok := value.(time.Time)
+			if s, isText := value.(string); isText {
+				ok = s == "" || t.UnmarshalText([]byte(s)) == nil
+			}
+			if *to = t.UTC(); !ok {
+				return errors.New(`is not a time; write one such as "2027-01-02T03:04:05Z"`)
+			}
+			return nil
+		},
+	}
+}
+
 // bindAddress parses an address to listen on. It may leave out the host, for
 // all interfaces, and port 0 lets the system choose.
 func bindAddress(defaultPort string) func(string) (string, error) {

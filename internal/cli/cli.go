@@ -69,8 +69,8 @@ func (a *app) root() *cobra.Command {
 		}
 	}
 	section("Set up:", a.demo(), a.init(), a.card(), a.peer(), a.collection(), a.tenant())
-	section("Run:", a.serve(), a.status(), a.reload(), a.bench())
-	section("Messages:", a.send(), a.fetch(), a.trace())
+	section("Run:", a.serve(), a.status(), a.incident(), a.reload(), a.bench())
+	section("Messages:", a.send(), a.fetch(), a.trace(), a.queue(), a.dead())
 	section("Records:", a.put(), a.get(), a.delete(), a.list(), a.changes(), a.confirm())
 	section("Backups:", a.backup(), a.restore(), a.ledger())
 	root.AddCommand(a.version())

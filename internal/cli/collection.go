@@ -1,11 +1,14 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"strings"
+	"text/tabwriter"
 
+	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
 	"github.com/fedrelay/fedrelay/config"
@@ -16,7 +19,74 @@ import (
 
 func (a *app) collection() *cobra.Command {
 	return group("collection", "Manage the collections that this relay replicates",
-		"  fedrelay collection verify profiles", a.collectionAdd(), a.collectionVerify(), a.collectionRecover())
+		"  fedrelay collection verify profiles",
+		a.collectionAdd(), a.collectionList(), a.collectionShow(), a.collectionVerify(), a.collectionRecover(), a.collectionRemove())
+}
+
+func (a *app) collectionList() *cobra.Command {
+	return &cobra.Command{
+		Use:     "list",
+		Short:   "List the collections",
+		Example: "  fedrelay collection list",
+		Args:    cobra.NoArgs,
+		RunE: a.online(func(ctx context.Context, s *session, _ []string) error {
+			status, err := call(ctx, s, s.api.Status, &apiv1.StatusRequest{})
+			if err != nil {
+				return err
+			}
+			return printAll(a, status.GetCollections(), `No collections. Add one with "fedrelay collection add".`,
+				row("COLLECTION", "STATE", "POLICY", "RECORDS", "TOMBSTONES", "DISK"), func(c *apiv1.CollectionStatus) string {
+					return row(c.GetName(), c.GetState(), c.GetPolicy(), c.GetRecords(), c.GetTombstones(), humanize.IBytes(c.GetDiskBytes()))
+				})
+		}),
+	}
+}
+
+func (a *app) collectionShow() *cobra.Command {
+	return &cobra.Command{
+		Use:     "show NAME",
+		Short:   "Show a collection's settings, its size and its members",
+		Example: "  fedrelay collection show profiles",
+		Args:    cobra.ExactArgs(1),
+		RunE: a.online(func(ctx context.Context, s *session, args []string) error {
+			res, err := call(ctx, s, s.api.GetCollection, &apiv1.GetCollectionRequest{Collection: args[0]})
+			if err != nil {
+				return err
+			}
+			return a.print(toObject(res), "%s", formatCollection(res))
+		}),
+	}
+}
+
+func formatCollection(res *apiv1.GetCollectionResponse) string {
+	var b strings.Builder
+	w, c := tabwriter.NewWriter(&b, 0, 0, 2, ' ', 0), res.GetStatus()
+	domains := func(all []string) string { return cmp.Or(strings.Join(all, ", "), "-") }
+	fmt.Fprint(w, row("Collection", c.GetName()), row("State", c.GetState()))
+	if len(c.GetWaitingFor()) > 0 {
+		fmt.Fprint(w, row("Waiting for", domains(c.GetWaitingFor())))
+	}
+	fmt.Fprint(w,
+		row("Policy", strings.TrimSpace(c.GetPolicy()+" "+res.GetMerge())),
+		row("Writers", domains(res.GetWriters())), row("Readers", domains(res.GetReaders())),
+		row("Owned", res.GetOwned()), row("Allow re-creation", res.GetAllowRecreate()),
+		row("Records", c.GetRecords()), row("Tombstones", c.GetTombstones()),
+		row("Size", fmt.Sprintf("%s of %s, and %s on disk",
+			humanize.IBytes(c.GetBytes()), humanize.IBytes(res.GetMaxBytes()), humanize.IBytes(c.GetDiskBytes()))))
+	if len(c.GetMembers()) > 0 {
+		fmt.Fprint(w, "\n", row("MEMBER", "STATE", "BEHIND", "PROBLEM"))
+	}
+	for _, m := range c.GetMembers() {
+		fmt.Fprint(w, row(m.GetDomain(), m.GetState(), m.GetLag(), cmp.Or(m.GetProblem(), "-")))
+	}
+	if len(res.GetIncidents()) > 0 {
+		fmt.Fprint(w, "\n", row("INCIDENT", "KIND", "DETAIL"))
+	}
+	for _, in := range res.GetIncidents() {
+		fmt.Fprint(w, row(in.GetId(), in.GetKind(), in.GetDetail()))
+	}
+	_ = w.Flush() // A Builder takes everything.
+	return b.String()
 }
 
 func (a *app) collectionAdd() *cobra.Command {

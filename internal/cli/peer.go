@@ -11,7 +11,7 @@ import (
 
 func (a *app) peer() *cobra.Command {
 	return group("peer", "Manage the domains that this relay talks to", "  fedrelay peer add b.example.toml",
-		a.peerAdd(), a.peerList(), a.peerShow(), a.peerCheck(), a.peerRetry(), a.peerPause(), a.peerResume(),
+		a.peerAdd(), a.peerRemove(), a.peerList(), a.peerShow(), a.peerCheck(), a.peerRetry(), a.peerPause(), a.peerResume(),
 	)
 }
 

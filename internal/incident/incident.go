@@ -42,6 +42,8 @@ type Incident struct {
 	ID
 	Detail              string
 	FirstSeen, LastSeen time.Time
+	// condition is true of one that was set, and not raised.
+	condition bool
 }
 
 // Store keeps raised incidents across restarts.
@@ -49,6 +51,8 @@ type Store interface {
 	Incidents() ([]Incident, error)
 	// SaveIncident durably puts in, and removes those named by dropped.
 	SaveIncident(in Incident, dropped []ID) error
+	// DropIncidents durably removes incidents.
+	DropIncidents([]ID) error
 }
 
 // Log is a relay's incidents. It is safe for concurrent use.
@@ -111,6 +115,7 @@ func (l *Log) Set(id ID, detail string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.note(id, detail)
+	l.find(id).condition = true
 }
 
 // Clear ends a condition, if it was set.

@@ -56,6 +56,8 @@ type Config struct {
 	MinFree int64
 	// Frugal is for an engine that only copies stores, which caching cannot help.
 	Frugal bool
+	// Life counts the times that a store has been destroyed for good. It may be nil.
+	Life func(subject string) uint64
 	// Metrics may be nil.
 	Metrics prometheus.Registerer
 }
@@ -127,7 +129,10 @@ func (e *Engine) Store(subject, dir string) (*Store, error) {
 	if ok {
 		return s, nil
 	}
-	s = e.newStore(subject, dir)
+	s, err := e.inPresentLife(subject, dir)
+	if err != nil {
+		return nil, err
+	}
 	if err := e.checkMark(s); err != nil && s.Err() == nil {
 		return nil, errors.Join(err, s.shut())
 	}
@@ -138,8 +143,13 @@ func (e *Engine) Store(subject, dir string) (*Store, error) {
 }
 
 func (e *Engine) newStore(subject, dir string) *Store {
+	var life uint64
+	if e.cfg.Life != nil {
+		life = e.cfg.Life(subject)
+	}
 	return &Store{
 		engine:  e,
+		born:    life << lifeShift,
 		subject: subject,
 		dir:     dir,
 		signer:  history.NewSigner(e.cfg.Ring, subject),

@@ -61,7 +61,7 @@ func (tx *Tx) Position() history.Position { return tx.head.Position }
 // NextChange takes the next change number. A write transaction may take many,
 // and takes one by itself if it took none.
 func (tx *Tx) NextChange() uint64 {
-	tx.head.Position = history.Position{Epoch: tx.store.epoch, Change: tx.head.Change + 1}
+	tx.head.Position = history.Position{Epoch: tx.store.epoch, Change: max(tx.head.Change, tx.store.born) + 1}
 	return tx.head.Change
 }
 
@@ -72,14 +72,15 @@ func (tx *Tx) Epoch() history.Epoch { return tx.store.epoch }
 // has taken no change number yet.
 func (tx *Tx) RenewEpoch() { tx.store.epoch = history.Epoch(tx.store.engine.cfg.Host.Uint64()) }
 
-// Has reports whether p is in the store's history.
+// Has reports whether p is in the store's history. All of an earlier life is, as
+// that was given up and not lost.
 func (tx *Tx) Has(p history.Position) bool {
 	end := tx.head.Position
 	if p.Epoch != end.Epoch {
 		b, _ := tx.Get(epochKey(endedRow, p.Epoch))
 		end, _, _ = history.Cut(b)
 	}
-	return p.Change <= end.Change
+	return p.Change <= max(end.Change, tx.store.born)
 }
 
 // Doubted reports whether the store has been shown to have lost part of its

@@ -30,7 +30,7 @@ func (e *Engine) checkMark(s *Store) error {
 	switch {
 	case err != nil && e.marks.Err() != nil:
 		return nil // That is an incident already, and no reason to serve nothing.
-	case err != nil || mark.Change == 0:
+	case err != nil || mark.Change <= s.born:
 		return err
 	}
 	_, err = s.Witness(mark, "its mark in the ledger")

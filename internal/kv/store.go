@@ -21,6 +21,7 @@ type Store struct {
 	engine       *Engine
 	subject, dir string
 	signer       history.Signer
+	born         uint64       // this life's change numbers are above it
 	garbage      atomic.Int64 // bytes deleted since the last compaction of it all
 	written      atomic.Int64 // bytes, since the relay started
 	logBounds    atomic.Pointer[[][]byte]
@@ -28,11 +29,11 @@ type Store struct {
 	// turn is held by the one transaction that may write, and to open or close
 	// the database. It is a channel because its holder may wait for the disk,
 	// and a simulated clock stands still while anyone waits for a mutex.
-	turn   chan struct{}
-	sealer *keys.Sealer // nil until the first open
-	epoch  history.Epoch
-	head   head
-	closed bool
+	turn              chan struct{}
+	sealer            *keys.Sealer // nil until the first open
+	epoch             history.Epoch
+	head              head
+	closed, destroyed bool
 
 	mu      sync.Mutex
 	db      *pebble.DB // set with turn held as well
@@ -220,6 +221,8 @@ func (s *Store) begin() error {
 	err := s.Err()
 	switch {
 	case err != nil:
+	case s.destroyed:
+		err = refusal.Errorf(refusal.Unavailable, "the store %s has just been removed", s.subject)
 	case s.closed:
 		err = refusal.Errorf(refusal.Unavailable, "the relay is shutting down")
 	case s.db == nil:

@@ -19,7 +19,11 @@ func (n *Node) peer(name string) (*peers.Peer, error) {
 	if p := n.network.Peer(domain); p != nil {
 		return p, nil
 	}
-	return nil, refusal.Errorf(refusal.UnknownPeer, `%s is not a peer of this relay; "fedrelay peer list" shows those that are`, domain)
+	return nil, errUnknownPeer(domain)
+}
+
+func errUnknownPeer(domain string) error {
+	return refusal.Errorf(refusal.UnknownPeer, `%s is not a peer of this relay; "fedrelay peer list" shows those that are`, domain)
 }
 
 func (a admin) GetPeer(_ context.Context, req *apiv1.GetPeerRequest) (*apiv1.GetPeerResponse, error) {

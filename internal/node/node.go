@@ -45,8 +45,9 @@ type Node struct {
 	server   *server.Server
 	apiAddr  net.Addr
 
-	// reloading is held by one Reload at a time, and guards the next two.
+	// reloading is held by one Reload at a time, and guards the next three.
 	reloading  chan struct{}
+	inForce    *config.Relay
 	peerStores map[string]*peerstore.Store
 	closing    bool
 
@@ -93,6 +94,8 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 	if n.tenants, err = tenant.Open(h, n.ring, n.decisions, token); err != nil {
 		return err
 	}
+	n.omitRemoved(cfg)
+	n.inForce = cfg
 	if o.Restored {
 		if err := markRestored(h, cfg); err != nil {
 			return err

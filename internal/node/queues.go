@@ -144,15 +144,8 @@ func (a admin) pick(req pickRequest, dead bool) (*peers.Peer, queue.Filter, erro
 	if err != nil {
 		return nil, f, err
 	}
-	domain, err := config.ParseDomain(req.GetDomain())
-	if err != nil {
-		return nil, f, refusal.Errorf(refusal.Invalid, "%v", err)
-	}
-	p := a.network.Peer(domain)
-	if p == nil {
-		return nil, f, refusal.Errorf(refusal.UnknownPeer, `%s is not a peer of this relay; "fedrelay peer list" shows those that are`, domain)
-	}
-	return p, f, nil
+	p, err := a.peer(req.GetDomain())
+	return p, f, err
 }
 
 func filterOf(m *apiv1.MessageFilter, dead bool) (f queue.Filter, err error) {

@@ -4,8 +4,6 @@ import (
 	"context"
 	"crypto/ed25519"
 
-	"google.golang.org/protobuf/types/known/timestamppb"
-
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/diagnosis"
 	"github.com/fedrelay/fedrelay/peers"
@@ -28,10 +26,7 @@ func (n *Node) diagnose(of []*peers.Peer) *apiv1.StatusResponse {
 	}
 	_ = n.engine.CheckSpace() // It sets or clears its incident, which would otherwise wait for a write.
 	for _, in := range n.incidents.List() {
-		status.Incidents = append(status.Incidents, &apiv1.Incident{
-			Kind: string(in.Kind), Subject: in.Subject, Detail: in.Detail,
-			FirstSeen: timestamppb.New(in.FirstSeen), LastSeen: timestamppb.New(in.LastSeen),
-		})
+		status.Incidents = append(status.Incidents, incidentToAPI(in))
 	}
 	diagnosis.Fill(status, settings, n.host.Now())
 	return status

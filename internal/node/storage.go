@@ -44,7 +44,7 @@ func newStorage(h host.Host, cfg *config.Relay, ring *keys.Ring, log *slog.Logge
 	s := &storage{host: h, log: log, config: cfg, ring: ring, incidents: incident.NewLog(h.Now, log)}
 	s.engine = kv.NewEngine(kv.Config{
 		Host: h, Ring: ring, Incidents: s.incidents, Log: log, Metrics: metrics, Frugal: metrics == nil,
-		Data: cfg.Paths.Data, Ledger: cfg.Paths.Ledger, MinFree: cfg.Storage.MinFree,
+		Data: cfg.Paths.Data, Ledger: cfg.Paths.Ledger, MinFree: cfg.Storage.MinFree, Life: s.life,
 	})
 	return s
 }
@@ -68,7 +68,7 @@ func lockStorage(h host.Host, cfg *config.Relay, log *slog.Logger, metrics prome
 	}
 	s := newStorage(h, cfg, ring, log, metrics)
 	s.lock = lock
-	for _, step := range []func() error{s.noticeWipe, s.finishRestore, s.openLocal, s.openDecisions} {
+	for _, step := range []func() error{s.noticeWipe, s.finishRestore, s.openLocal, s.openDecisions, s.finishRemovals} {
 		if err := step(); err != nil {
 			return nil, errors.Join(err, s.close())
 		}

@@ -33,6 +33,8 @@ type collection struct {
 	fullUnder atomic.Pointer[plan]
 	// rescheduled tells the keeper that a deadline has moved.
 	rescheduled Signal
+	stopKeeper  context.CancelFunc
+	removed     atomic.Bool
 	// moved announces a change in any contact's standing.
 	moved Signal
 
@@ -70,7 +72,7 @@ func (c *collection) incident(kind incident.Kind, key string) incident.ID {
 // report logs the failure of work that nobody waits for, and that will be tried
 // again. A quarantined store has an incident already.
 func (c *collection) report(ctx context.Context, err error) {
-	if err != nil && ctx.Err() == nil && refusal.ReasonOf(err) != refusal.Quarantined {
+	if err != nil && ctx.Err() == nil && !c.removed.Load() && refusal.ReasonOf(err) != refusal.Quarantined {
 		c.cfg.Log.Warn("collection upkeep failed", "collection", c.name, "error", err)
 	}
 }

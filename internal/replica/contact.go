@@ -3,6 +3,7 @@ package replica
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/fedrelay/fedrelay/internal/incident"
@@ -24,6 +25,11 @@ type contact struct {
 	again       chan struct{} // the peer asks for a new offer
 	auditing    chan struct{} // held by the one audit that may run
 	auditsAsked chan struct{}
+
+	// via marks the rows that the member brought, and so has: see [Row.Via].
+	via atomic.Uint64
+	// offered belongs to run, like askAgain.
+	offered bool
 
 	intake   intake   // belongs to the goroutine that answers requests
 	standing standing // guarded by c.mu
@@ -57,6 +63,7 @@ func newContact(n *session, c *collection, askAgain bool) *contact {
 		session: n, c: c, peer: n.peer, askAgain: askAgain,
 		again: make(chan struct{}, 1), auditing: make(chan struct{}, 1), auditsAsked: make(chan struct{}, maxAuditsAsked),
 	}
+	k.via.Store(c.cfg.Host.Uint64())
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.contacts[k.peer] = append(c.contacts[k.peer], k)

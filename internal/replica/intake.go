@@ -75,7 +75,7 @@ func (k *contact) take(ctx context.Context, p *plan, batch *wire.RecordsBatch) (
 	if err != nil {
 		return nil, err
 	}
-	a.via, a.noSpace = k.session.id, k.c.store.CheckSpace() != nil
+	a.via, a.noSpace = k.via.Load(), k.c.store.CheckSpace() != nil
 
 	inFeed := kind == wire.RecordsBatch_KIND_UNSPECIFIED || kind == wire.RecordsBatch_KIND_RESUME
 	if kind == wire.RecordsBatch_KIND_UNSPECIFIED && !in.flowing {

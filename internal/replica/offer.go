@@ -88,7 +88,8 @@ func (k *contact) supply(ctx context.Context, p *plan) error {
 	}
 	// Waiting for the reply first would let two sides that ask at once cut
 	// each other's offers short for ever.
-	k.askAgain = false
+	again := k.offered
+	k.askAgain, k.offered = false, true
 	reply, err := k.session.calls.finish(ctx, offer)
 	if err != nil {
 		return err
@@ -100,6 +101,10 @@ func (k *contact) supply(ctx context.Context, p *plan) error {
 	from, err := k.resume(ctx, welcome.GetCursor())
 	if err != nil {
 		return err
+	}
+	if from == 0 && again {
+		// The member may have removed its replica, and then lacks even what it brought.
+		k.via.Store(k.c.cfg.Host.Uint64())
 	}
 	k.update(func(s *standing) {
 		s.plan, s.problem, s.mismatch, s.full, s.granted = p, "", false, false, welcome.GetWriter()

@@ -16,8 +16,6 @@ import (
 type session struct {
 	set  *Set
 	peer string
-	// id marks the rows that this session brought: see [Row.Via].
-	id uint64
 	// ctx ends with the session, whose goroutines all belong to group.
 	ctx   context.Context
 	group *errgroup.Group
@@ -43,7 +41,7 @@ func (s *Set) ServeLink(ctx context.Context, link wire.Link) error {
 
 	group, ctx := errgroup.WithContext(ctx)
 	n := &session{
-		set: s, peer: link.Domain(), id: s.cfg.Host.Uint64(), ctx: ctx, group: group, calls: newCaller(),
+		set: s, peer: link.Domain(), ctx: ctx, group: group, calls: newCaller(),
 		loading: make(chan struct{}, 1), replying: make(chan struct{}, 1), contacts: map[*collection]*contact{},
 	}
 	group.Go(func() error { return n.ask(link) })

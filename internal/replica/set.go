@@ -105,12 +105,14 @@ func (s *Set) prepare(p *plan) error {
 		if !s.enter() {
 			return errClosed()
 		}
+		var life context.Context
+		life, c.stopKeeper = context.WithCancel(s.life)
 		s.mu.Lock()
 		s.collections[p.Name] = c
 		s.mu.Unlock()
 		go func() {
 			defer s.running.Done()
-			c.keep(s.life)
+			c.keep(life)
 		}()
 	}
 	if p.equal(c.plan()) {

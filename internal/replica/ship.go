@@ -133,7 +133,7 @@ func (s *shipper) shipNext(ctx context.Context, kind wire.RecordsBatch_Kind, urg
 	for _, row := range rows {
 		s.read = row.Change
 		for _, e := range row.Record {
-			if row.Via != s.session.id && s.plan.sends(s.peer, e) {
+			if row.Via != s.via.Load() && s.plan.sends(s.peer, e) {
 				entries = append(entries, e)
 			}
 		}
@@ -188,7 +188,7 @@ func (s *shipper) overtake(ctx context.Context) error {
 		var deletions []conflict.Entry
 		for _, row := range rows {
 			s.overtaken = row.Change
-			if e, ok := row.Record[0].Tombstone(); ok && row.Via != s.session.id && s.plan.sends(s.peer, e) {
+			if e, ok := row.Record[0].Tombstone(); ok && row.Via != s.via.Load() && s.plan.sends(s.peer, e) {
 				deletions = append(deletions, e)
 			}
 		}

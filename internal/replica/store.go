@@ -88,7 +88,7 @@ type Row struct {
 	Change uint64
 	// ReplacedLocal says that a peer's entry displaced one written here.
 	ReplacedLocal bool
-	// Via, if not zero, is the session that brought the whole record. Its peer
+	// Via, if not zero, is the contact that brought the whole record. Its peer
 	// has it, and need not be sent it back.
 	Via uint64
 }

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/host"
@@ -52,12 +53,14 @@ func AddPeer(h host.Host, dir string, card config.Card, replace bool) (path stri
 	if len(card.Keys) == 0 {
 		return "", fmt.Errorf(`the card of %s has no key; ask for all that "fedrelay card" prints there`, card.Domain)
 	}
+	// That is how the relay tells this file from one that outlived a removal.
+	added := strconv.Quote(h.Now().UTC().Add(time.Microsecond).Truncate(time.Microsecond).Format(time.RFC3339Nano))
 	path, exists, err := findPeer(h, dir, card.Domain)
 	switch {
 	case err != nil:
 		return "", err
 	case !exists:
-		return path, write(h, dir, path, FormatCard(card))
+		return path, write(h, dir, path, fmt.Appendf(FormatCard(card), "added = %s\n", added))
 	case !replace:
 		return "", fmt.Errorf("%s is a peer already, in %s; --replace takes the card's addresses and keys, and keeps the tuning", card.Domain, path)
 	}
@@ -73,6 +76,7 @@ func AddPeer(h host.Host, dir string, card config.Card, replace bool) (path stri
 		"domain":    strconv.Quote(card.Domain),
 		"addresses": List(card.Addresses),
 		"keys":      List(FormatKeys(card)),
+		"added":     added,
 	}))
 }
 

@@ -54,6 +54,16 @@ func (s *Store) SaveIncident(in incident.Incident, dropped []incident.ID) error 
 	})
 }
 
+// DropIncidents durably removes incidents.
+func (s *Store) DropIncidents(ids []incident.ID) error {
+	return s.kv.Update(func(tx *kv.Tx) error {
+		for _, id := range ids {
+			tx.Delete(s.key(id))
+		}
+		return nil
+	})
+}
+
 func (s *Store) key(id incident.ID) []byte {
 	sum := s.names.Sum([]byte(id.Kind), []byte(id.Subject), []byte(id.Key))
 	return append(kv.Key(incidentTable), sum[:]...)

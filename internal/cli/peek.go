@@ -1,0 +1,134 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"maps"
+	"slices"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	"github.com/fedrelay/fedrelay/relay/apiv1"
+)
+
+const (
+	defaultPeek = 20
+	peekPage    = 1000
+	// shownBytes is how much of a payload a table shows.
+	shownBytes = 200
+)
+
+// listing makes cmd list the messages on a shelf.
+func (a *app) listing(cmd *cobra.Command, sh shelf) *cobra.Command {
+	var (
+		req   apiv1.PeekQueueRequest
+		most  uint64
+		count bool
+	)
+	req.Filter = filterFlags(cmd, sh)
+	cmd.Flags().Uint64Var(&most, "max", defaultPeek, "list no more than `N`; 0 lists all")
+	cmd.Flags().BoolVar(&req.Content, "payloads", false, "show headers and the start of each payload, or with --json all of it")
+	cmd.Flags().BoolVar(&count, "count", false, "only say how many there are")
+	cmd.MarkFlagsMutuallyExclusive("count", "payloads")
+	cmd.RunE = a.online(func(ctx context.Context, s *session, args []string) error {
+		if req.Domain = args[0]; !count {
+			return a.listHeld(ctx, s, sh, &req, most)
+		}
+		t, err := sh.purge(ctx, s, &apiv1.PurgeQueueRequest{Domain: args[0], Filter: req.GetFilter(), DryRun: true})
+		if err != nil {
+			return err
+		}
+		return a.print(tallyObject(t), "%s\n", sh.amount(t))
+	})
+	return cmd
+}
+
+// listHeld prints a page at a time, and so holds no more than one.
+func (a *app) listHeld(ctx context.Context, s *session, sh shelf, req *apiv1.PeekQueueRequest, most uint64) error {
+	table, listed := tabwriter.NewWriter(a.stdout, 0, 0, 2, ' ', 0), uint64(0)
+	for {
+		if req.PageSize = peekPage; most > 0 {
+			req.PageSize = uint32(min(peekPage, most-listed))
+		}
+		p, err := sh.peek(ctx, s, req)
+		if err != nil {
+			return err
+		}
+		for _, m := range p.GetMessages() {
+			if a.json {
+				err = json.NewEncoder(a.stdout).Encode(heldObject(m, req.GetContent()))
+			} else {
+				a.writeHeld(table, m, req.GetContent(), listed == 0)
+			}
+			if listed++; err != nil {
+				return err
+			}
+		}
+		req.PageToken = p.GetNextPageToken()
+		switch err := table.Flush(); {
+		case err != nil:
+			return err
+		case listed == 0 && !a.json:
+			a.note("nothing matches")
+			return nil
+		case len(req.GetPageToken()) == 0:
+			return nil
+		case listed == most:
+			a.note("there are more; --count says how many, and --max 0 lists them all")
+			return nil
+		}
+	}
+}
+
+// heldObject leaves out the content that was not asked for, which would look empty.
+func heldObject(m *apiv1.HeldMessage, content bool) object {
+	o := toObject(m)
+	if !content {
+		o["message"] = object{"id": m.GetMessage().GetId()}
+	}
+	return o
+}
+
+func (a *app) writeHeld(w io.Writer, m *apiv1.HeldMessage, content, first bool) {
+	var titles, cells []any
+	column := func(title string, cell any) { titles, cells = append(titles, title), append(cells, cell) }
+	now := a.host.Now()
+	column("MAILBOX", m.GetMailbox())
+	column("ID", m.GetMessage().GetId())
+	column("TENANT", cmp.Or(m.GetTenant(), "-"))
+	column("SIZE", humanize.IBytes(m.GetPayloadBytes()))
+	column("SENT", span(now.Sub(m.GetSentAt().AsTime()))+" ago")
+	if m.GetDiedAt() == nil {
+		column("EXPIRES", "in "+span(m.GetExpiresAt().AsTime().Sub(now)))
+	} else {
+		column("DIED", span(now.Sub(m.GetDiedAt().AsTime()))+" ago")
+		column("IN", map[bool]string{false: "outbox", true: "inbox"}[m.GetIncoming()])
+		column("REASON", m.GetReason())
+	}
+	if content {
+		headers, payload := m.GetMessage().GetHeaders(), string(m.GetMessage().GetPayload())
+		var pairs []string
+		for _, name := range slices.Sorted(maps.Keys(headers)) {
+			pairs = append(pairs, name+"="+headers[name])
+		}
+		column("HEADERS", abridge(cmp.Or(strings.Join(pairs, ","), "-")))
+		column("PAYLOAD", abridge(payload))
+	}
+	if first {
+		fmt.Fprint(w, row(titles...))
+	}
+	fmt.Fprint(w, row(cells...))
+}
+
+func abridge(text string) string {
+	if len(text) > shownBytes {
+		return text[:shownBytes] + "…"
+	}
+	return text
+}

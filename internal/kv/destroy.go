@@ -1,0 +1,131 @@
+package kv
+
+import (
+	"errors"
+	"path/filepath"
+	"time"
+
+	"github.com/fedrelay/fedrelay/internal/history"
+	"github.com/fedrelay/fedrelay/internal/incident"
+)
+
+const (
+	// A store that has been destroyed n times takes its change numbers from above
+	// n<<lifeShift. So a copy from an earlier life gives itself away, and a
+	// position from one, in a mark or at a peer, proves no rollback.
+	lifeShift = 48
+
+	// trashDir is where a store goes, in the data directory, to be deleted.
+	trashDir = ".destroyed"
+	// usersInterval is how often Destroy looks whether a store is still being read.
+	usersInterval = 10 * time.Millisecond
+)
+
+// Destroy deletes a store, even a quarantined one, once those who are reading it
+// have finished. The value then refuses every call, and [Engine.Store] gives a new
+// one, for which [Config.Life] must have risen. It must not overlap with that call.
+func (e *Engine) Destroy(s *Store) error {
+	if err := s.retire(); err != nil {
+		return err
+	}
+	e.mu.Lock()
+	delete(e.stores, s.subject)
+	delete(e.dirty, s)
+	delete(e.littered, s)
+	e.mu.Unlock()
+	e.cfg.Incidents.Clear(incident.ID{Kind: incident.Corruption, Subject: s.subject})
+	e.latency.DeleteLabelValues(s.subject)
+
+	if exists, err := s.Exists(); err != nil || !exists {
+		return err
+	}
+	// It is moved first, so that a crash leaves no half of it looking like damage.
+	h := e.cfg.Host
+	if err := e.EmptyTrash(); err != nil {
+		return err
+	}
+	if err := errors.Join(h.Rename(s.dir, filepath.Join(e.cfg.Data, trashDir)), h.SyncDir(filepath.Dir(s.dir))); err != nil {
+		return err
+	}
+	return e.EmptyTrash()
+}
+
+// EmptyTrash deletes what is left of a store that was being destroyed.
+func (e *Engine) EmptyTrash() error {
+	h, trash := e.cfg.Host, filepath.Join(e.cfg.Data, trashDir)
+	if exists, err := h.Exists(trash); err != nil || !exists {
+		return err
+	}
+	return errors.Join(h.FS.RemoveAll(trash), h.SyncDir(e.cfg.Data))
+}
+
+func (s *Store) retire() error {
+	s.Exclusive(func() { s.closed, s.destroyed = true, true })
+	for {
+		if err := s.shut(); err != nil {
+			return err
+		}
+		var open bool
+		if s.Exclusive(func() { open = s.db != nil }); !open {
+			return nil
+		}
+		time.Sleep(usersInterval)
+	}
+}
+
+// Wipe is Destroy for a store that stays in the same life. In its place it leaves
+// an empty one that is doubted, and that has lost all of the old history as after
+// any wipe, but raises no incident for that.
+func (e *Engine) Wipe(s *Store) error {
+	var epochs []history.Epoch
+	err := s.View(func(tx *Tx) error {
+		epochs = append(epochs, tx.Position().Epoch)
+		for _, table := range [][]byte{reserved(endedRow), reserved(lostRow)} {
+			for key := range tx.Keys(table, PrefixEnd(table)) {
+				epochs = append(epochs, history.Epoch(KeyNumber(key, string(table), 0)))
+			}
+		}
+		return nil
+	})
+	if err != nil && s.Err() == nil {
+		return err
+	}
+	if err := e.Destroy(s); err != nil {
+		return err
+	}
+	empty := e.newStore(s.subject, s.dir)
+	e.mu.Lock()
+	e.stores[s.subject] = empty
+	e.mu.Unlock()
+	return empty.Update(func(tx *Tx) error {
+		for _, epoch := range append(epochs, s.epoch) {
+			tx.Set(epochKey(lostRow, epoch), nil)
+		}
+		tx.SetDoubted(true)
+		return nil
+	})
+}
+
+// inPresentLife returns the store in dir, after destroying any that is there from
+// an earlier life: one that a restore brought back, or a crash left.
+func (e *Engine) inPresentLife(subject, dir string) (*Store, error) {
+	s := e.newStore(subject, dir)
+	if s.born == 0 {
+		return s, nil
+	}
+	if exists, err := s.Exists(); err != nil || !exists {
+		return s, err
+	}
+	var outlived bool
+	err := s.View(func(tx *Tx) error {
+		outlived = tx.Position().Change <= s.born
+		return nil
+	})
+	switch {
+	case err != nil && s.Err() == nil:
+		return nil, errors.Join(err, s.shut())
+	case outlived && err == nil:
+		return e.newStore(subject, dir), e.Destroy(s)
+	}
+	return s, nil
+}

@@ -1,0 +1,97 @@
+package node
+
+import (
+	"context"
+	"slices"
+	"strings"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/setup"
+	"github.com/fedrelay/fedrelay/relay/apiv1"
+	"github.com/fedrelay/fedrelay/tombstones"
+)
+
+func (a admin) GetCollection(_ context.Context, req *apiv1.GetCollectionRequest) (*apiv1.GetCollectionResponse, error) {
+	res, err := a.records.Describe(req.GetCollection())
+	if err != nil {
+		return nil, err
+	}
+	for _, in := range a.incidents.List() {
+		if slices.Contains([]string{collectionStores, ledgerStores}, strings.TrimSuffix(in.Subject, req.GetCollection())) {
+			res.Incidents = append(res.Incidents, incidentToAPI(in))
+		}
+	}
+	return res, nil
+}
+
+// RemoveCollection removes the file first. After a crash the replica is then
+// there or not, but never served, and the call can be made again.
+func (a admin) RemoveCollection(ctx context.Context, req *apiv1.RemoveCollectionRequest) (*apiv1.RemoveCollectionResponse, error) {
+	name := req.GetCollection()
+	release, err := a.holdConfig()
+	if err != nil {
+		return nil, err
+	}
+	defer release()
+	res, err := a.measureCollection(ctx, name)
+	if err != nil || req.GetDryRun() {
+		return res, err
+	}
+	if err := setup.RemoveCollection(a.host, a.config.Dir, name); err != nil {
+		return nil, refusal.Errorf(refusal.Forbidden,
+			"the relay cannot remove the collection's file (%v), and has destroyed nothing; remove it where the configuration is kept, and try again", err)
+	}
+	if err := a.narrowConfig(func(cfg *config.Relay) { delete(cfg.Collections, name) }); err != nil {
+		return nil, err
+	}
+	if err := a.records.Remove(name, func() error { return a.wipeCollection(context.WithoutCancel(ctx), name) }); err != nil {
+		return nil, err
+	}
+	a.log.Info("collection removed", "collection", name, "records", res.GetRecords())
+	return res, a.incidents.Forget(collectionStores + name)
+}
+
+func (a admin) measureCollection(ctx context.Context, name string) (*apiv1.RemoveCollectionResponse, error) {
+	described, err := a.records.Describe(name)
+	if config.CheckCollectionName(name) != nil {
+		return nil, err
+	}
+	if onDisk, _ := a.host.Exists(a.dir(collectionStores + name)); err != nil && !onDisk {
+		return nil, refusal.Errorf(refusal.UnknownCollection, `there is no collection %s; "fedrelay collection list" shows those that there are`, name)
+	}
+	records, _, err := a.collections().Open(name)
+	if err != nil {
+		return nil, err
+	}
+	state, err := records.State(ctx)
+	res := &apiv1.RemoveCollectionResponse{
+		Records: state.Records, DiskBytes: uint64(records.DiskBytes()), Quarantined: refusal.ReasonOf(err) == refusal.Quarantined,
+	}
+	for _, m := range described.GetStatus().GetMembers() {
+		if a.network.Peer(m.GetDomain()) != nil {
+			res.Members = append(res.Members, m.GetDomain())
+		}
+	}
+	if res.GetQuarantined() {
+		err = nil
+	}
+	return res, err
+}
+
+// wipeCollection first fills the ledger, which lacks deletions if it was itself
+// lost or put back while the collection was not configured.
+func (s *storage) wipeCollection(ctx context.Context, name string) error {
+	records, ledger, err := s.collections().Open(name)
+	if err != nil {
+		return err
+	}
+	store, err := s.store(collectionStores + name)
+	if err != nil {
+		return err
+	}
+	if err := tombstones.Rebuild(ctx, ledger, records); err != nil && store.Err() == nil {
+		return err
+	}
+	return s.engine.Wipe(store)
+}
