@@ -86,13 +86,22 @@ func (p *Peer) checkAddress(ctx context.Context, cfg config.Peer, r *report) {
 	r.pass("name", "%s", strings.Join(found, ", "))
 
 	cfg.Addresses = []string{r.address}
-	conn, err := p.net.dial(ctx, &cfg)
-	if err == nil {
+	named := len(r.steps)
+	_ = p.offerEach(func(o offer) error { // The last attempt is in the report.
+		r.steps = r.steps[:named]
+		conn, err := p.net.dial(ctx, &cfg, o)
+		if err != nil {
+			p.reportDial(ctx, cfg, err, r)
+			return err
+		}
 		r.pass("udp", "%s answers in %v", conn.RemoteAddr(), conn.ConnectionStats().MinRTT.Round(10*time.Microsecond))
 		r.pass("handshake", "QUIC with TLS 1.3 and %s", alpn)
-		p.newLink(conn, true).checkHello(cfg.Retry.Timeout, r)
-		return
-	}
+		return p.newLink(conn, true).checkHello(cfg.Retry.Timeout, r)
+	})
+}
+
+// reportDial names the step at which a dial failed.
+func (p *Peer) reportDial(ctx context.Context, cfg config.Peer, err error, r *report) {
 	const openUDP = "check that the peer's relay runs and listens on that port, and that no firewall on the way drops UDP"
 	if _, silent := errors.AsType[*quic.IdleTimeoutError](err); silent || ctx.Err() != nil {
 		r.fail("udp", fmt.Sprintf("no answer within %v", cfg.Retry.Timeout), openUDP)
@@ -113,8 +122,8 @@ func (p *Peer) checkAddress(ctx context.Context, cfg config.Peer, r *report) {
 }
 
 // checkHello takes the last two steps, since a dial can succeed although the
-// listener then refuses the key. It closes the connection.
-func (l *link) checkHello(timeout time.Duration, r *report) {
+// listener then refuses the key. It closes the connection, and returns why.
+func (l *link) checkHello(timeout time.Duration, r *report) error {
 	p := l.peer
 	late := time.AfterFunc(timeout, func() { l.cancel(failuref("no hello within %v", timeout)) })
 	defer late.Stop()
@@ -127,14 +136,15 @@ func (l *link) checkHello(timeout time.Duration, r *report) {
 	}
 	if err = l.end(err); refusedOurKey(err) {
 		r.fail("key", p.net.trust.explain(p.domain, err), "exchange cards again")
-		return
+		return err
 	}
-	r.pass("key", "it showed %s, and took this relay's", config.FormatKey(l.key))
+	r.pass("key", "it showed %s, and took this relay's", l.shown)
 	if errors.Is(err, errChecked) {
 		r.pass("hello", "%s", l.greeting())
 	} else {
 		r.fail("hello", p.net.trust.explain(p.domain, err), "tell the operator of "+p.domain)
 	}
+	return err
 }
 
 // answerCheck follows the hellos of a check that the peer makes, and closes the
@@ -168,7 +178,7 @@ func (p *Peer) checkLastDial(r *report) {
 		l := p.links[0]
 		r.pass("udp", "last heard from %s, %v ago", l.conn.RemoteAddr(), time.Since(*l.heard.Load()).Round(time.Millisecond))
 		r.pass("handshake", "QUIC with TLS 1.3 and %s", alpn)
-		r.pass("key", "it showed %s, and took this relay's", config.FormatKey(l.key))
+		r.pass("key", "it showed %s, and took this relay's", l.shown)
 		r.pass("hello", "%s", l.greeting())
 	case wrongKey >= 0:
 		r.pass("udp", "a dial in its name has arrived")

@@ -34,7 +34,7 @@ func failuref(format string, args ...any) error {
 
 var (
 	errShutdown = &ending{codeShutdown, "the relay is shutting down"}
-	errRemoved  = &ending{codeFailed, "this domain or its key was taken out of the peer files"}
+	errRemoved  = &ending{codeFailed, "this domain or its key was taken out of the peer files, or revoked"}
 	errReplaced = &ending{codeReplaced, "another link between these nodes is kept"}
 	errRenewed  = &ending{codeRenewed, "a pause has begun or ended, which takes a new link"}
 	errChecked  = &ending{codeReplaced, "this connection was only a check"}

@@ -33,7 +33,7 @@ const (
 type link struct {
 	peer    *Peer
 	conn    *quic.Conn
-	key     ed25519.PublicKey
+	shown   credential
 	dialled bool // by this side
 	paused  bool // by this side
 	control *stream
@@ -43,6 +43,8 @@ type link struct {
 	limit   atomic.Pointer[config.Rate] // the peer's, on what it takes
 	news    signal                      // for a heartbeat that should not wait
 	records chan *wire.Stream
+	proven  atomic.Pointer[[]ed25519.PublicKey] // by the peer's last assurance
+	assured atomic.Bool                         // whether the peer has had this side's latest
 
 	ctx    context.Context
 	cancel context.CancelCauseFunc // closes the connection, with the cause as its reason
@@ -53,7 +55,7 @@ type link struct {
 // newLink takes over a connection, which end must close.
 func (p *Peer) newLink(conn *quic.Conn, dialled bool) *link {
 	l := &link{
-		peer: p, conn: conn, dialled: dialled, key: credentialOf(conn.ConnectionState().TLS).key,
+		peer: p, conn: conn, dialled: dialled, shown: p.net.trust.credentialOf(conn.ConnectionState().TLS, dialled),
 		records: make(chan *wire.Stream, maxStreams), hungUp: make(chan struct{}), served: make(chan struct{}),
 		paused: p.isPaused(), news: newSignal(),
 	}
@@ -184,6 +186,10 @@ func (l *link) sendHeartbeats() error {
 	beat := &wire.Heartbeat{Padding: make([]byte, heartbeatPadding), Loss: l.loss}
 	for {
 		beat.Limit = rateToWire(l.peer.Config().Inbound.Rate)
+		var err error
+		if beat.Assurance, err = l.assurance(); err != nil {
+			return err
+		}
 		if err := l.control.Write(beat); err != nil {
 			return err
 		}
@@ -207,6 +213,9 @@ func (l *link) readHeartbeats() error {
 			return err
 		}
 		l.heard.Store(new(time.Now()))
+		if err := l.takeAssurance(beat.GetAssurance()); err != nil {
+			return err
+		}
 		if limit := rateFromWire(beat.GetLimit()); limit != *l.limit.Load() {
 			l.limit.Store(new(limit))
 			l.peer.repace()

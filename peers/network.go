@@ -10,7 +10,6 @@ package peers
 
 import (
 	"context"
-	"crypto/ed25519"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -45,10 +44,15 @@ type Options struct {
 	Host      host.Host
 	Domain    string
 	Listen    string
-	Identity  ed25519.PrivateKey
 	Ring      *keys.Ring
 	Incidents *incident.Log
 	Log       *slog.Logger
+
+	// Credentials are those to start with.
+	Credentials Credentials
+	// Revoked reports whether a key is refused whatever a peer file says. It does no I/O.
+	Revoked func(key string) bool
+	Accepts AcceptStore
 
 	// Store returns a peer's store, the same one each time.
 	Store   func(domain string) (Store, error)
@@ -88,10 +92,9 @@ func Start(o Options, peers map[string]config.Peer) (*Network, error) {
 	n := &Network{Options: o, boot: o.Host.Uint64(), codec: wire.NewCodec()}
 	n.ctx, n.cancel = context.WithCancelCause(context.Background())
 	n.roster.Store(&roster{})
+	n.trust = &trust{domain: o.Domain, now: o.Host.Now, revoked: o.Revoked}
+	n.SetCredentials(o.Credentials)
 	var err error
-	if n.trust, err = newTrust(o.Host, o.Domain, o.Identity); err != nil {
-		return nil, err
-	}
 	if n.socket, err = o.Host.ListenPacket(o.Listen); err != nil {
 		return nil, fmt.Errorf("%w; stop what uses that UDP port, or change listen in relay.toml", err)
 	}

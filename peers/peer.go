@@ -53,6 +53,10 @@ type Peer struct {
 	pausing  chan struct{} // held by SetPaused
 	saved    Retry         // belongs to keepLinked
 
+	// accepts is what the peer last said that it knows this relay by.
+	accepts      atomic.Pointer[[]string]
+	savedAccepts []string // belongs to keepLinked
+
 	mu      sync.Mutex
 	links   []*link
 	conns   int
@@ -65,6 +69,8 @@ type Peer struct {
 	probing     bool
 	// freeDial asks for a dial now, whose failure counts for nothing.
 	freeDial bool
+	// wrongKey is the most telling refusal since the last link came up.
+	wrongKey *keyError
 }
 
 // signal wakes one goroutine, and remembers one wake-up if it is not waiting.
@@ -89,6 +95,9 @@ func newPeer(n *Network, cfg config.Peer, store Store) *Peer {
 		saved: saved, breaker: breaker{Retry: saved}, freeDial: true, since: n.Host.Now(), pausedAt: pausedAt,
 	}
 	p.meter.older, p.meter.newer = p.counts.sample(), p.counts.sample()
+	accepts, _ := n.Accepts.Accepts(cfg.Domain) // Without it, the next link tells.
+	p.savedAccepts = accepts
+	p.accepts.Store(&accepts)
 	p.config.Store(&cfg)
 	p.ctx, p.cancel = context.WithCancelCause(n.ctx)
 	return p
@@ -110,6 +119,7 @@ func (p *Peer) stop(cause error) {
 	p.mu.Unlock()
 	p.workers.Wait()
 	p.saveRetry()
+	p.saveAccepts()
 	p.net.Incidents.Clear(p.incident(incident.Credential, ""))
 }
 
@@ -117,17 +127,11 @@ func (p *Peer) configure(cfg config.Peer) {
 	old := p.config.Swap(&cfg)
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	for _, l := range p.links {
-		if !pins(&cfg, l.key) {
-			l.cancel(errRemoved)
-		} else if cfg.Inbound.Rate != old.Inbound.Rate {
-			l.news.raise()
-		}
-	}
+	p.review() // Its heartbeats tell of a new rate too.
 	if cfg.Outbound != old.Outbound {
 		p.repace()
 	}
-	if !slices.Equal(old.Addresses, cfg.Addresses) || !reflect.DeepEqual(old.Keys, cfg.Keys) {
+	if !slices.Equal(old.Addresses, cfg.Addresses) || !reflect.DeepEqual(old.Keys, cfg.Keys) || old.CA != cfg.CA {
 		p.freeDial = true
 		p.abandon()
 	}
@@ -157,6 +161,7 @@ func (p *Peer) incident(kind incident.Kind, key string) incident.ID {
 func (p *Peer) keepLinked() {
 	for p.ctx.Err() == nil {
 		p.saveRetry()
+		p.saveAccepts()
 		var due <-chan time.Time
 		switch wait, free, ok := p.nextDial(); {
 		case ok && wait <= 0:
@@ -211,13 +216,17 @@ func (p *Peer) dial(free bool) {
 	defer cancel(nil)
 	p.setDial(cancel, !free)
 	defer p.setDial(nil, false)
-	conn, err := p.net.dial(ctx, p.Config())
-	if err == nil {
-		var l *link
-		if l, err = p.greet(conn, true); err == nil {
-			p.workers.Go(func() { p.serve(l) })
-			return
+	var l *link
+	err := p.offerEach(func(o offer) error {
+		conn, err := p.net.dial(ctx, p.Config(), o)
+		if err == nil {
+			l, err = p.greet(conn, true)
 		}
+		return err
+	})
+	if err == nil {
+		p.workers.Go(func() { p.serve(l) })
+		return
 	}
 	if e, ok := errors.AsType[*keyError](err); ok {
 		p.noteWrongKey(e)
@@ -238,11 +247,14 @@ func (p *Peer) setDial(abandon context.CancelCauseFunc, probing bool) {
 // noteWrongKey shows an operator a key that was refused. Anyone can claim a
 // peer's name, so this counts as no failure and writes nothing.
 func (p *Peer) noteWrongKey(e *keyError) {
-	p.net.Incidents.Set(p.incident(incident.Credential, ""), e.Error())
 	p.mu.Lock()
 	defer p.mu.Unlock()
+	if !e.otherKind || p.wrongKey == nil {
+		p.wrongKey = e
+	}
+	p.net.Incidents.Set(p.incident(incident.Credential, ""), p.wrongKey.Error())
 	if len(p.links) == 0 {
-		p.breaker.LastError = e.Error()
+		p.breaker.LastError = p.wrongKey.Error()
 	}
 }
 
@@ -274,7 +286,7 @@ func (p *Peer) accepted(conn *quic.Conn) {
 func (p *Peer) adopt(l *link) error {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if !pins(p.Config(), l.key) {
+	if !l.trusted() {
 		return errRemoved
 	}
 	if l.paused == p.pausedAt.IsZero() {
@@ -293,6 +305,7 @@ func (p *Peer) adopt(l *link) error {
 		p.log.Info("link up", "address", l.conn.RemoteAddr().String())
 	}
 	p.breaker.greeted()
+	p.wrongKey = nil
 	p.abandon()
 	p.changed.raise()
 	p.net.Incidents.Clear(p.incident(incident.Credential, ""))

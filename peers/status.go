@@ -126,7 +126,7 @@ func (p *Peer) Describe() *apiv1.GetPeerResponse {
 	defer p.mu.Unlock()
 	for _, l := range p.links {
 		res.Links = append(res.Links, &apiv1.Link{
-			Address: l.conn.RemoteAddr().String(), Key: config.FormatKey(l.key), Dialled: l.dialled,
+			Address: l.conn.RemoteAddr().String(), Key: l.shown.String(), Dialled: l.dialled,
 			RoundTripSeconds: l.conn.ConnectionStats().SmoothedRTT.Seconds(), PeerLimit: rateToAPI(*l.limit.Load()),
 		})
 	}

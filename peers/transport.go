@@ -3,11 +3,13 @@ package peers
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"strconv"
+	"strings"
 	"sync"
 	"time"
 
@@ -48,8 +50,20 @@ func quicConfig(handshakeTimeout time.Duration) *quic.Config {
 	}
 }
 
-// handshakeDone is the context key for the function that frees a handshake's slot.
-type handshakeDone struct{}
+// arrival is a handshake that another relay has begun. It is in the context of
+// its connection, under arrivalKey.
+type arrival struct {
+	done func() // frees its slot
+	// peer is whom it has proved to be.
+	peer *Peer
+}
+
+type arrivalKey struct{}
+
+func arrivalOf(ctx context.Context) *arrival {
+	a, _ := ctx.Value(arrivalKey{}).(*arrival)
+	return a
+}
 
 func (n *Network) newTransport() *quic.Transport {
 	// The same key after a restart lets peers notice it at their next packet.
@@ -72,7 +86,7 @@ func (n *Network) newTransport() *quic.Transport {
 					n.Incidents.Set(n.refusedID(), n.trust.refusedBy("a relay at "+client.RemoteAddr.String()))
 				}
 			})
-			return context.WithValue(ctx, handshakeDone{}, done), nil
+			return context.WithValue(ctx, arrivalKey{}, &arrival{done: done}), nil
 		},
 	}
 }
@@ -81,16 +95,25 @@ func (n *Network) refusedID() incident.ID {
 	return incident.ID{Kind: incident.Credential, Subject: "keys/identity"}
 }
 
-// admit lets a dialling relay finish its handshake if some peer has its key.
-func (n *Network) admit(shown credential) error {
+// admit lets a dialling relay finish its handshake if it proves to be a peer:
+// the one whose key it shows, or else the one that it claims to be.
+func (n *Network) admit(hello *tls.ClientHelloInfo, shown credential, claimed string) error {
 	r := n.roster.Load()
-	if r.byKey[string(shown.key)] != nil {
-		return nil
+	p := cmp.Or(r.byKey[string(shown.key)], r.byDomain[claimed])
+	for _, name := range shown.chain[0].DNSNames {
+		if p == nil && claimed == "" {
+			p = r.byDomain[strings.ToLower(name)]
+		}
 	}
-	if p := r.byDomain[shown.claimed]; p != nil {
-		p.noteWrongKey(&keyError{p.domain, shown.key})
+	if p == nil {
+		return errStranger
 	}
-	return errStranger
+	if refused, ok := errors.AsType[*keyError](n.trust.verify(p.Config(), shown)); ok {
+		p.noteWrongKey(refused)
+		return errStranger
+	}
+	arrivalOf(hello.Context()).peer = p
+	return nil
 }
 
 func (n *Network) accept() {
@@ -102,11 +125,9 @@ func (n *Network) accept() {
 			}
 			return
 		}
-		if done, ok := conn.Context().Value(handshakeDone{}).(func()); ok {
-			done()
-		}
-		if p := n.roster.Load().byKey[string(credentialOf(conn.ConnectionState().TLS).key)]; p != nil {
-			p.accepted(conn)
+		a := arrivalOf(conn.Context())
+		if a.done(); n.Peer(a.peer.domain) == a.peer {
+			a.peer.accepted(conn)
 		} else {
 			hangUp(conn, errRemoved)
 		}
@@ -115,7 +136,7 @@ func (n *Network) accept() {
 
 // dial tries a peer's addresses in turn, and returns the first handshake to end
 // well. That proves the peer to us; only its hello will prove that it took our key.
-func (n *Network) dial(ctx context.Context, peer *config.Peer) (*quic.Conn, error) {
+func (n *Network) dial(ctx context.Context, peer *config.Peer, o offer) (*quic.Conn, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	var (
@@ -149,7 +170,7 @@ func (n *Network) dial(ctx context.Context, peer *config.Peer) (*quic.Conn, erro
 			done := make(chan struct{})
 			tries.Go(func() {
 				defer close(done)
-				conn, err := n.transport.Dial(ctx, target, n.trust.forDialling(peer), quicConfig(peer.Retry.Timeout))
+				conn, err := n.transport.Dial(ctx, target, n.trust.forDialling(peer, o), quicConfig(peer.Retry.Timeout))
 				finish(address, conn, err)
 			})
 			select {

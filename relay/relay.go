@@ -56,8 +56,9 @@ func Open(dir string, opts ...Option) (*Relay, error) {
 // Client calls the relay from inside the process, with no socket and no token.
 func (r *Relay) Client() *client.Client { return r.client }
 
-// Reload reads peers/ and collections/ again. If a file is broken, the old
-// configuration stays in force.
+// Reload reads the configuration and the identity key again, and logs what has
+// changed; the Reload call of [Relay.Client] returns that too. If a file is
+// broken, all of the old configuration stays in force.
 func (r *Relay) Reload() error { return r.node.Reload() }
 
 // APIAddr returns the TCP address of the API.

@@ -11,7 +11,7 @@ import (
 
 func (a *app) peer() *cobra.Command {
 	return group("peer", "Manage the domains that this relay talks to", "  fedrelay peer add b.example.toml",
-		a.peerAdd(), a.peerRemove(), a.peerList(), a.peerShow(), a.peerCheck(), a.peerRetry(), a.peerPause(), a.peerResume(),
+		a.peerAdd(), a.peerRemove(), a.peerList(), a.peerShow(), a.peerCheck(), a.peerRetry(), a.peerPause(), a.peerResume(), a.peerRevoke(),
 	)
 }
 
@@ -20,7 +20,7 @@ func (a *app) peerAdd() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "add FILE",
 		Short: "Add a peer from its card",
-		Long: `Add a peer from its card; - reads standard input. Only the domain, the
+		Long: `Add a peer from its card, in TOML or JSON; - reads standard input. Only the domain, the
 addresses and the keys are taken from it. A running relay sees the peer at once.`,
 		Example: "  fedrelay peer add b.example.toml\n  fedrelay card --dir b | fedrelay peer add --dir a -",
 		Args:    cobra.ExactArgs(1),

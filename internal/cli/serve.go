@@ -11,7 +11,6 @@ import (
 
 	"github.com/fedrelay/fedrelay/internal/demo"
 	"github.com/fedrelay/fedrelay/relay"
-	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
 
 func (a *app) serve() *cobra.Command {
@@ -20,17 +19,16 @@ func (a *app) serve() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the relay",
-		Long: `Run the relay until SIGTERM or SIGINT. SIGHUP reads peers/ and collections/
+		Long: `Run the relay until SIGTERM or SIGINT. SIGHUP reads the configuration
 again. The log goes to standard error, as JSON with --json.`,
 		Example: "  fedrelay serve --dir /var/lib/fedrelay",
 		Args:    cobra.NoArgs,
 		RunE: action(func(ctx context.Context, _ []string) error {
-			log := a.logger(level)
-			options := []relay.Option{relay.WithLogger(log)}
+			options := []relay.Option{relay.WithLogger(a.logger(level))}
 			if restored {
 				options = append(options, relay.Restored())
 			}
-			return a.runRelay(ctx, log, options)
+			return a.runRelay(ctx, options)
 		}),
 	}
 	cmd.Flags().BoolVar(&restored, "restored", false, "the directory was put back from an older copy: recover each collection first")
@@ -48,7 +46,7 @@ func (a *app) logger(level slog.Level) *slog.Logger {
 
 // runRelay catches signals before it opens the relay, as one may come the
 // moment that /readyz answers.
-func (a *app) runRelay(ctx context.Context, log *slog.Logger, options []relay.Option) error {
+func (a *app) runRelay(ctx context.Context, options []relay.Option) error {
 	ctx, stop := untilSignal(ctx)
 	defer stop()
 	hangup := make(chan os.Signal, 1)
@@ -65,27 +63,8 @@ func (a *app) runRelay(ctx context.Context, log *slog.Logger, options []relay.Op
 		case <-ctx.Done():
 			return r.Close()
 		case <-hangup:
-			if err := r.Reload(); err != nil {
-				log.Error("reload refused; the old configuration stays in force", "error", err)
-			}
+			_ = r.Reload() // The relay logs the outcome, and its status shows a refusal.
 		}
-	}
-}
-
-func (a *app) reload() *cobra.Command {
-	return &cobra.Command{
-		Use:   "reload",
-		Short: "Make the running relay read peers/ and collections/ again",
-		Long: `Make the running relay read peers/ and collections/ again. If a file is
-broken, the old configuration stays in force.`,
-		Example: "  $EDITOR peers/b.example.toml && fedrelay reload",
-		Args:    cobra.NoArgs,
-		RunE: a.online(func(ctx context.Context, s *session, _ []string) error {
-			if _, err := call(ctx, s, s.api.Reload, &apiv1.ReloadRequest{}); err != nil {
-				return err
-			}
-			return a.print(object{"applied": true}, "Reloaded.\n")
-		}),
 	}
 }
 

@@ -1,13 +1,9 @@
 package cli
 
 import (
-	"bytes"
 	"context"
-	"crypto/tls"
-	"encoding/pem"
 	"errors"
 	"fmt"
-	"net"
 	"syscall"
 	"time"
 
@@ -15,8 +11,8 @@ import (
 	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/proto"
 
-	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/keys"
+	"github.com/fedrelay/fedrelay/internal/node"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/relay/client"
 )
@@ -53,51 +49,20 @@ func (a *app) online(body func(ctx context.Context, s *session, args []string) e
 }
 
 func (a *app) connect() (*session, error) {
-	cfg, err := config.LoadSettings(a.host, a.dir)
+	api, err := node.FindAPI(a.host, a.dir)
 	if err != nil {
 		return nil, err
 	}
-	token, err := keys.LoadToken(a.host, cfg.Paths.AdminToken)
+	token, err := keys.LoadToken(a.host, api.TokenFile)
 	if err != nil {
 		return nil, err
 	}
-	host, port, _ := net.SplitHostPort(cfg.API)
-	if host == "" || net.ParseIP(host).IsUnspecified() {
-		host = "localhost"
+	s, scheme := &session{app: a, address: api.Address}, "http://"
+	if api.TLS != nil {
+		scheme = "https://"
 	}
-	s := &session{app: a, address: net.JoinHostPort(host, port)}
-	if cfg.APITLS.Cert == "" {
-		s.api, err = client.Dial("http://"+s.address, token, client.WithRetry(0))
-		return s, err
-	}
-	pinned, err := a.pin(cfg.APITLS.Cert)
-	if err != nil {
-		return nil, err
-	}
-	s.api, err = client.Dial("https://"+s.address, token, client.WithTLS(pinned), client.WithRetry(0))
+	s.api, err = client.Dial(scheme+s.address, token, client.WithTLS(api.TLS), client.WithRetry(0))
 	return s, err
-}
-
-// pin trusts exactly the certificate that the relay is configured with, which
-// need not name the address by which it is reached from its own machine.
-func (a *app) pin(path string) (*tls.Config, error) {
-	text, err := a.host.ReadFile(path)
-	if err != nil {
-		return nil, fmt.Errorf("read the API's certificate: %w", err)
-	}
-	leaf, text := pem.Decode(text)
-	for leaf != nil && leaf.Type != "CERTIFICATE" {
-		leaf, text = pem.Decode(text)
-	}
-	return &tls.Config{
-		InsecureSkipVerify: true, //nolint:gosec // VerifyConnection does the verifying.
-		VerifyConnection: func(state tls.ConnectionState) error {
-			if leaf == nil || !bytes.Equal(state.PeerCertificates[0].Raw, leaf.Bytes) {
-				return fmt.Errorf("its certificate is not the one in %s; restart the relay if that was renewed", path)
-			}
-			return nil
-		},
-	}, nil
 }
 
 // call makes a call, and repeats it within the session's patience if the relay

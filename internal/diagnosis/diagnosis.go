@@ -33,8 +33,9 @@ type finding struct {
 }
 
 // Fill adds the problems and each peer's health to a status that has all else.
-// It is given the settings of each peer in it, by domain.
-func Fill(status *apiv1.StatusResponse, settings map[string]*config.Peer, now time.Time) {
+// It is given the settings of each peer in it, by domain, and the problems that
+// are known already and do not follow from the status.
+func Fill(status *apiv1.StatusResponse, settings map[string]*config.Peer, now time.Time, known ...*apiv1.Problem) {
 	type filed struct {
 		subject string
 		finding
@@ -44,6 +45,10 @@ func Fill(status *apiv1.StatusResponse, settings map[string]*config.Peer, now ti
 		for _, f := range findings {
 			all = append(all, filed{subject, f})
 		}
+	}
+	given := map[string][]finding{}
+	for _, p := range known {
+		given[p.GetSubject()] = append(given[p.GetSubject()], finding{cause: p.GetCause(), fix: p.GetFix(), person: p.GetNeedsPerson()})
 	}
 	incidents := map[string][]*apiv1.Incident{}
 	for _, in := range status.GetIncidents() {
@@ -60,6 +65,8 @@ func Fill(status *apiv1.StatusResponse, settings map[string]*config.Peer, now ti
 	for _, p := range status.GetPeers() {
 		subject := "peers/" + p.GetDomain()
 		findings := peer{p, settings[p.GetDomain()], incidents[subject], mute[p.GetDomain()], status.GetDomain(), now}.findings()
+		findings = append(findings, given[subject]...)
+		delete(given, subject)
 		p.Health = health(findings)
 		file(subject, findings)
 		delete(incidents, subject)
@@ -68,6 +75,9 @@ func Fill(status *apiv1.StatusResponse, settings map[string]*config.Peer, now ti
 		subject := "collections/" + c.GetName()
 		file(subject, ofCollection(c, incidents[subject]))
 		delete(incidents, subject)
+	}
+	for subject, rest := range given {
+		file(subject, rest)
 	}
 	for subject, rest := range incidents {
 		for _, in := range rest {

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"os"
 	"path/filepath"
 	"syscall"
 
@@ -42,12 +43,35 @@ func (h Host) Exists(path string) (bool, error) {
 // WriteFile creates or replaces a file durably. A crash leaves the old
 // contents or the new.
 func (h Host) WriteFile(path string, data []byte, mode fs.FileMode) error {
+	return h.writeFile(path, data, mode, nil)
+}
+
+// Rewrite is WriteFile for a file that keeps its mode, its owner and any
+// symbolic link to it. What root rewrites, the relay's user must still read.
+func (h Host) Rewrite(path string, data []byte) error {
+	info, err := h.FS.Stat(path)
+	if err != nil {
+		return err
+	}
+	owner, onDisk := info.Sys().(*syscall.Stat_t)
+	if onDisk {
+		if path, err = filepath.EvalSymlinks(path); err != nil {
+			return err
+		}
+	}
+	return h.writeFile(path, data, info.Mode().Perm(), owner)
+}
+
+func (h Host) writeFile(path string, data []byte, mode fs.FileMode, owner *syscall.Stat_t) error {
 	temp := filepath.Join(filepath.Dir(path), "."+filepath.Base(path)+".tmp")
 	f, err := h.Create(temp, mode)
 	if err != nil {
 		return err
 	}
-	if _, err = f.Write(data); err == nil {
+	if _, err = f.Write(data); err == nil && owner != nil {
+		err = os.NewSyscallError("chown", syscall.Fchown(int(f.Fd()), int(owner.Uid), int(owner.Gid)))
+	}
+	if err == nil {
 		err = f.Sync()
 	}
 	if err = errors.Join(err, f.Close()); err != nil {

@@ -2,8 +2,6 @@ package keys
 
 import (
 	"bytes"
-	"crypto/ed25519"
-	"crypto/x509"
 	"encoding/base64"
 	"encoding/pem"
 	"errors"
@@ -12,20 +10,7 @@ import (
 	"github.com/fedrelay/fedrelay/internal/host"
 )
 
-const (
-	identityBlock = "PRIVATE KEY"
-	keyringBlock  = "FEDRELAY KEYRING"
-)
-
-// NewIdentity returns the contents of a new identity.key: an Ed25519 key in PKCS #8.
-func NewIdentity(h host.Host) []byte {
-	seed := random(h)
-	der, err := x509.MarshalPKCS8PrivateKey(ed25519.NewKeyFromSeed(seed[:]))
-	if err != nil {
-		panic(err) // Only an unknown type of key fails.
-	}
-	return pem.EncodeToMemory(&pem.Block{Type: identityBlock, Bytes: der})
-}
+const keyringBlock = "FEDRELAY KEYRING"
 
 // NewMaster returns a new master key, and the contents of its file.
 func NewMaster(h host.Host) (Key, []byte) {
@@ -49,24 +34,6 @@ func NewToken(h host.Host) []byte {
 	return []byte("fr_" + base64.RawURLEncoding.EncodeToString(k[:]) + "\n")
 }
 
-// LoadIdentity reads an identity key.
-func LoadIdentity(h host.Host, path string) (ed25519.PrivateKey, error) {
-	text, err := h.ReadFile(path)
-	if err != nil {
-		return nil, fmt.Errorf("read the identity key: %w; put it back, or restore a backup", err)
-	}
-	der, err := decodePEM(text, identityBlock)
-	if err != nil {
-		return nil, fmt.Errorf("%s %w", path, err)
-	}
-	key, err := x509.ParsePKCS8PrivateKey(der)
-	identity, ok := key.(ed25519.PrivateKey)
-	if err != nil || !ok {
-		return nil, fmt.Errorf("%s is not an Ed25519 key in PKCS #8; put back the file that init made", path)
-	}
-	return identity, nil
-}
-
 // LoadMaster reads a master key.
 func LoadMaster(h host.Host, path string) (Key, error) {
 	text, err := h.ReadFile(path)
@@ -86,9 +53,9 @@ func LoadRing(h host.Host, masterPath, keyringPath string) (*Ring, error) {
 	if err != nil {
 		return nil, err
 	}
-	text, err := h.ReadFile(keyringPath)
+	text, err := ReadKeyring(h, keyringPath)
 	if err != nil {
-		return nil, fmt.Errorf("read the keyring: %w; put it back, or restore a backup", err)
+		return nil, err
 	}
 	ring, err := OpenRing(h, master, text)
 	if errors.Is(err, ErrBrokenSeal) {
@@ -97,6 +64,15 @@ func LoadRing(h host.Host, masterPath, keyringPath string) (*Ring, error) {
 		return nil, fmt.Errorf("%s %w", keyringPath, err)
 	}
 	return ring, nil
+}
+
+// ReadKeyring returns the contents of a keyring file.
+func ReadKeyring(h host.Host, path string) ([]byte, error) {
+	text, err := h.ReadFile(path)
+	if err != nil {
+		return nil, fmt.Errorf("read the keyring: %w; put it back, or restore a backup", err)
+	}
+	return text, nil
 }
 
 // OpenRing unwraps the contents of a keyring file.

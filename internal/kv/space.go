@@ -50,6 +50,13 @@ func (e *Engine) CheckSpace() error {
 	return nil
 }
 
+// SetMinFree replaces [Config.MinFree], from the next write on.
+func (e *Engine) SetMinFree(bytes int64) {
+	e.space.mu.Lock()
+	defer e.space.mu.Unlock()
+	e.cfg.MinFree, e.space.measured = bytes, time.Time{}
+}
+
 func (e *Engine) shortage() string {
 	for _, dir := range []string{e.cfg.Data, e.cfg.Ledger} {
 		// A file system that cannot say how full it is gets no guard.

@@ -30,6 +30,7 @@ var allowed = map[string]string{
 	"relay/apiv1/...":   "relay/apiv1",
 
 	"config":            "conflict internal/tomlfile",
+	"internal/certs":    "config internal/host",
 	"internal/decision": "internal/refusal",
 	"internal/keys":     "internal/host",
 	"internal/history":  "internal/keys",
@@ -68,7 +69,7 @@ var allowed = map[string]string{
 }
 
 const (
-	basics = "config internal/decision internal/history internal/host internal/incident internal/keys internal/refusal "
+	basics = "config internal/certs internal/decision internal/history internal/host internal/incident internal/keys internal/refusal "
 	whole  = basics + "conflict internal/node internal/setup relay/... "
 )
 

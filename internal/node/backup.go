@@ -38,6 +38,23 @@ func keyFiles(cfg *config.Relay) map[string]string {
 	if cfg.APITLS.Cert != "" {
 		files["keys/api.crt"], files["keys/api.key"] = cfg.APITLS.Cert, cfg.APITLS.Key
 	}
+	if cfg.LinkTLS.Cert != "" {
+		files["keys/link.crt"], files["keys/link.key"] = cfg.LinkTLS.Cert, cfg.LinkTLS.Key
+	}
+	return files
+}
+
+// authorityFiles says where the file that each peer's ca names belongs. A relay
+// does not start without those. A broken peer file leaves its own out.
+func authorityFiles(from config.Files, dir string) map[string]string {
+	files, seen := map[string]string{}, map[string]bool{"": true, config.SystemCA: true}
+	if cfg, _ := config.Load(from, dir); cfg != nil {
+		for _, domain := range slices.Sorted(maps.Keys(cfg.Peers)) {
+			if ca := cfg.Peers[domain].CA; !seen[ca] {
+				files["ca/"+domain], seen[ca] = ca, true
+			}
+		}
+	}
 	return files
 }
 
@@ -125,6 +142,12 @@ func (s *storage) backup(ctx context.Context, out io.Writer, storesOf func(group
 
 func (s *storage) backUpFiles(w *backup.Writer) error {
 	files := keyFiles(s.config)
+	// [link_tls] may have been added or changed since the start.
+	if now, err := config.LoadSettings(s.host, s.config.Dir); err == nil {
+		now.Paths, now.APITLS = s.config.Paths, s.config.APITLS
+		files = keyFiles(now)
+	}
+	maps.Copy(files, authorityFiles(s.host, s.config.Dir))
 	files[settingsFile] = filepath.Join(s.config.Dir, settingsFile)
 	for _, dir := range configDirs {
 		names, err := s.host.List(filepath.Join(s.config.Dir, dir))

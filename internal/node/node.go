@@ -2,19 +2,20 @@
 package node
 
 import (
-	"crypto/ed25519"
 	"errors"
 	"fmt"
 	"log/slog"
 	"net"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"connectrpc.com/connect/v2"
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/conflict"
+	"github.com/fedrelay/fedrelay/internal/certs"
 	"github.com/fedrelay/fedrelay/internal/host"
 	"github.com/fedrelay/fedrelay/internal/keys"
 	"github.com/fedrelay/fedrelay/internal/kv/peerstore"
@@ -38,16 +39,18 @@ type Options struct {
 // Node is a running relay.
 type Node struct {
 	*storage
-	identity ed25519.PrivateKey
-	tenants  *tenant.Registry
-	records  *replica.Set
-	network  *peers.Network
-	server   *server.Server
-	apiAddr  net.Addr
+	tenants *tenant.Registry
+	records *replica.Set
+	network *peers.Network
+	server  *server.Server
+	apiAddr net.Addr
 
-	// reloading is held by one Reload at a time, and guards the next three.
+	inForce        atomic.Pointer[inForce] // changed with reloading held
+	apiCertificate *certs.Pair             // nil without TLS
+	certificates   certificateWatch
+
+	// reloading is taken by holdConfig, and guards the next two.
 	reloading  chan struct{}
-	inForce    *config.Relay
 	peerStores map[string]*peerstore.Store
 	closing    bool
 
@@ -80,7 +83,7 @@ func Open(h host.Host, dir string, o Options) (*Node, error) {
 // outlives those that use it.
 func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 	metrics := prometheus.NewRegistry()
-	if n.identity, err = keys.LoadIdentity(h, cfg.Paths.IdentityKey); err != nil {
+	if n.apiCertificate, err = openPair(h, cfg, "api_tls", cfg.APITLS, ""); err != nil {
 		return err
 	}
 	token, err := keys.LoadToken(h, cfg.Paths.AdminToken)
@@ -95,7 +98,13 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 		return err
 	}
 	n.omitRemoved(cfg)
-	n.inForce = cfg
+	n.publishRefused()
+	credentials, err := loadCredentials(h, cfg, n.isRetired)
+	if err != nil {
+		return err
+	}
+	n.inForce.Store(&inForce{config: cfg, credentials: credentials})
+	n.closers = append(n.closers, n.watchCertificates())
 	if o.Restored {
 		if err := markRestored(h, cfg); err != nil {
 			return err
@@ -107,15 +116,15 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 
 	var listener net.Listener
 	if h.Listen != nil {
-		if listener, err = server.Listen(h, cfg); err != nil {
+		if listener, err = n.listenAPI(); err != nil {
 			return err
 		}
-		n.apiAddr = listener.Addr()
 	}
 	waiters := new(mail.Waiters)
 	n.closers = append(n.closers, n.closePeerStores)
 	n.network, err = peers.Start(peers.Options{
-		Host: h, Domain: cfg.Domain, Listen: cfg.Listen, Identity: n.identity, Ring: n.ring,
+		Host: h, Domain: cfg.Domain, Listen: cfg.Listen, Ring: n.ring,
+		Credentials: credentials, Revoked: n.isRevoked, Accepts: n.local,
 		Incidents: n.incidents, Log: n.log,
 		Store: n.peerStore, Retries: n.local, Arrived: waiters.Arrived,
 		Replicate: n.records.ServeLink,

@@ -141,7 +141,7 @@ func (n *Node) destroyPeer(domain string) error {
 		return err
 	}
 	// The present file must not count, even if the clock has gone back.
-	at := slices.MaxFunc([]time.Time{n.host.Now(), n.inForce.Peers[domain].Added}, time.Time.Compare).Add(time.Microsecond)
+	at := slices.MaxFunc([]time.Time{n.host.Now(), n.inForce.Load().config.Peers[domain].Added}, time.Time.Compare).Add(time.Microsecond)
 	fact := decision.Fact{Kind: peerRemoved, Subject: domain, Name: strconv.FormatUint(n.life(store.Subject()), 10), Time: at}
 	if _, _, err := n.decisions.Record(fact); err != nil {
 		return err
@@ -156,8 +156,10 @@ func (n *Node) destroyPeer(domain string) error {
 // narrowConfig takes something out of the configuration in force. It reads no
 // file, so that a broken one stops no removal.
 func (n *Node) narrowConfig(omit func(*config.Relay)) error {
-	cfg := *n.inForce
+	next := *n.inForce.Load()
+	cfg := *next.config
 	cfg.Peers, cfg.Collections = maps.Clone(cfg.Peers), maps.Clone(cfg.Collections)
 	omit(&cfg)
-	return n.putInForce(&cfg)
+	next.config = &cfg
+	return n.apply(&next)
 }

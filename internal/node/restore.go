@@ -216,6 +216,9 @@ func (r *restore) unpack(ctx context.Context, dir string) error {
 func (r *restore) writeKeys() error {
 	err := r.write(r.config.Paths.MasterKey, keys.FormatMaster(r.archive.master), 0o600)
 	paths := keyFiles(r.config)
+	if r.isNew {
+		maps.Copy(paths, authorityFiles(archivedConfig{r.archive, r.config.Dir}, r.config.Dir))
+	}
 	for _, name := range slices.Sorted(maps.Keys(paths)) {
 		if text, ok := r.archive.files[name]; ok && err == nil {
 			err = r.write(paths[name], text, 0o600)

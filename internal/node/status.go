@@ -2,7 +2,6 @@ package node
 
 import (
 	"context"
-	"crypto/ed25519"
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/diagnosis"
@@ -11,23 +10,28 @@ import (
 )
 
 func (a admin) Status(context.Context, *apiv1.StatusRequest) (*apiv1.StatusResponse, error) {
-	status := a.diagnose(a.network.Peers())
-	key, _ := a.identity.Public().(ed25519.PublicKey)
-	status.Key = config.FormatKey(key)
-	return status, nil
+	return a.diagnose(a.network.Peers()), nil
 }
 
 // diagnose describes some peers and the rest of the relay, and what is wrong.
 func (n *Node) diagnose(of []*peers.Peer) *apiv1.StatusResponse {
-	status := &apiv1.StatusResponse{Domain: n.config.Domain, Collections: n.records.Status()}
+	now := n.inForce.Load()
+	identity, known := now.credentials.Identity.Public(), now.problems()
+	status := &apiv1.StatusResponse{Domain: n.config.Domain, Key: config.FormatKey(identity[0]), Collections: n.records.Status()}
+	if status.Rotation = n.rotation(identity); status.GetRotation() != nil {
+		known = append(known, rotationProblem(status.GetRotation()))
+	}
 	settings := make(map[string]*config.Peer, len(of))
 	for _, p := range of {
-		status.Peers, settings[p.Domain()] = append(status.Peers, p.Status()), p.Config()
+		s := p.Status()
+		status.Peers, settings[p.Domain()] = append(status.Peers, s), p.Config()
+		known = append(known, n.keyProblems(p, s.GetState() == "connected")...)
 	}
+	n.checkCertificates()
 	_ = n.engine.CheckSpace() // It sets or clears its incident, which would otherwise wait for a write.
 	for _, in := range n.incidents.List() {
 		status.Incidents = append(status.Incidents, incidentToAPI(in))
 	}
-	diagnosis.Fill(status, settings, n.host.Now())
+	diagnosis.Fill(status, settings, n.host.Now(), known...)
 	return status
 }

@@ -30,6 +30,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/certs"
 	"github.com/fedrelay/fedrelay/internal/host"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/internal/server"
@@ -104,8 +105,13 @@ func must(t *testing.T, err error) {
 
 func start(t *testing.T, cfg config.Relay) *fixture {
 	t.Helper()
-	cfg.API = "127.0.0.1:0"
-	l, err := server.Listen(host.System(), &cfg)
+	var present func() *tls.Certificate
+	if cfg.APITLS.Cert != "" {
+		pair, err := certs.OpenPair(host.System(), cfg.APITLS, "")
+		must(t, err)
+		present = pair.Current
+	}
+	l, err := server.Listen(host.System(), "127.0.0.1:0", present)
 	must(t, err)
 	f := &fixture{address: l.Addr().String(), polling: make(chan struct{})}
 	f.server = server.New(server.Config{

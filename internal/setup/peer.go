@@ -1,7 +1,6 @@
 package setup
 
 import (
-	"crypto/ed25519"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -12,7 +11,6 @@ import (
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/host"
-	"github.com/fedrelay/fedrelay/internal/keys"
 	"github.com/fedrelay/fedrelay/internal/tomlfile"
 )
 
@@ -22,12 +20,11 @@ func Card(h host.Host, dir string) (config.Card, error) {
 	if err != nil {
 		return config.Card{}, err
 	}
-	identity, err := keys.LoadIdentity(h, cfg.Paths.IdentityKey)
+	identity, err := Identity(h, cfg.Paths.IdentityKey, ReadRefused(h, cfg).Has)
 	if err != nil {
 		return config.Card{}, err
 	}
-	public := ed25519.PublicKey(identity[ed25519.SeedSize:])
-	return config.Card{Domain: cfg.Domain, Addresses: cfg.Advertise, Keys: []ed25519.PublicKey{public}}, nil
+	return config.Card{Domain: cfg.Domain, Addresses: cfg.Advertise, Keys: identity.Public()}, nil
 }
 
 // FormatCard spells a card as a peer file.
@@ -52,6 +49,9 @@ func AddPeer(h host.Host, dir string, card config.Card, replace bool) (path stri
 	}
 	if len(card.Keys) == 0 {
 		return "", fmt.Errorf(`the card of %s has no key; ask for all that "fedrelay card" prints there`, card.Domain)
+	}
+	if err := requireUnrevoked(h, dir, card); err != nil {
+		return "", err
 	}
 	// That is how the relay tells this file from one that outlived a removal.
 	added := strconv.Quote(h.Now().UTC().Add(time.Microsecond).Truncate(time.Microsecond).Format(time.RFC3339Nano))
@@ -78,6 +78,20 @@ func AddPeer(h host.Host, dir string, card config.Card, replace bool) (path stri
 		"keys":      List(FormatKeys(card)),
 		"added":     added,
 	}))
+}
+
+func requireUnrevoked(h host.Host, dir string, card config.Card) error {
+	cfg, err := config.LoadSettings(h, dir)
+	if err != nil {
+		return err
+	}
+	refused := ReadRefused(h, cfg)
+	for _, key := range FormatKeys(card) {
+		if why := refused[key]; why != "" {
+			return fmt.Errorf("the key %s was %s, which is for good; ask the operator of %s for a card without it", key, why, card.Domain)
+		}
+	}
+	return nil
 }
 
 // findPeer returns the path of a domain's file, however its name is spelled,

@@ -320,7 +320,9 @@ type Heartbeat struct {
 	// In the first heartbeat only, if the hello showed a standing that is lost.
 	Loss *Loss `protobuf:"bytes,2,opt,name=loss,proto3" json:"loss,omitempty"`
 	// Replaces the limit of the hello, or of the heartbeat before.
-	Limit         *Rate `protobuf:"bytes,3,opt,name=limit,proto3" json:"limit,omitempty"`
+	Limit *Rate `protobuf:"bytes,3,opt,name=limit,proto3" json:"limit,omitempty"`
+	// In the first heartbeat, and whenever it may have changed.
+	Assurance     *Assurance `protobuf:"bytes,4,opt,name=assurance,proto3" json:"assurance,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -376,6 +378,130 @@ func (x *Heartbeat) GetLimit() *Rate {
 	return nil
 }
 
+func (x *Heartbeat) GetAssurance() *Assurance {
+	if x != nil {
+		return x.Assurance
+	}
+	return nil
+}
+
+// Assurance lets an identity key be replaced while a link stays up. Each
+// replaces the one before.
+type Assurance struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The receiver's Ed25519 keys that the sender pins; at most 16.
+	Pinned [][]byte `protobuf:"bytes,1,rep,name=pinned,proto3" json:"pinned,omitempty"`
+	// The sender knows the receiver by a certificate instead.
+	ByAuthority bool `protobuf:"varint,2,opt,name=by_authority,json=byAuthority,proto3" json:"by_authority,omitempty"`
+	// One for each identity key that the sender holds; at most 2.
+	Proofs        []*Proof `protobuf:"bytes,3,rep,name=proofs,proto3" json:"proofs,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Assurance) Reset() {
+	*x = Assurance{}
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Assurance) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Assurance) ProtoMessage() {}
+
+func (x *Assurance) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Assurance.ProtoReflect.Descriptor instead.
+func (*Assurance) Descriptor() ([]byte, []int) {
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Assurance) GetPinned() [][]byte {
+	if x != nil {
+		return x.Pinned
+	}
+	return nil
+}
+
+func (x *Assurance) GetByAuthority() bool {
+	if x != nil {
+		return x.ByAuthority
+	}
+	return false
+}
+
+func (x *Assurance) GetProofs() []*Proof {
+	if x != nil {
+		return x.Proofs
+	}
+	return nil
+}
+
+type Proof struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Key           []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	Signature     []byte                 `protobuf:"bytes,2,opt,name=signature,proto3" json:"signature,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Proof) Reset() {
+	*x = Proof{}
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Proof) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Proof) ProtoMessage() {}
+
+func (x *Proof) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Proof.ProtoReflect.Descriptor instead.
+func (*Proof) Descriptor() ([]byte, []int) {
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Proof) GetKey() []byte {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *Proof) GetSignature() []byte {
+	if x != nil {
+		return x.Signature
+	}
+	return nil
+}
+
 type Loss struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Epoch uint64                 `protobuf:"fixed64,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
@@ -387,7 +513,7 @@ type Loss struct {
 
 func (x *Loss) Reset() {
 	*x = Loss{}
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[4]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -399,7 +525,7 @@ func (x *Loss) String() string {
 func (*Loss) ProtoMessage() {}
 
 func (x *Loss) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[4]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -412,7 +538,7 @@ func (x *Loss) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Loss.ProtoReflect.Descriptor instead.
 func (*Loss) Descriptor() ([]byte, []int) {
-	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{4}
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Loss) GetEpoch() uint64 {
@@ -440,7 +566,7 @@ type Batch struct {
 
 func (x *Batch) Reset() {
 	*x = Batch{}
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[5]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -452,7 +578,7 @@ func (x *Batch) String() string {
 func (*Batch) ProtoMessage() {}
 
 func (x *Batch) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[5]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -465,7 +591,7 @@ func (x *Batch) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Batch.ProtoReflect.Descriptor instead.
 func (*Batch) Descriptor() ([]byte, []int) {
-	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{5}
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Batch) GetRuns() []*Run {
@@ -494,7 +620,7 @@ type Stamp struct {
 
 func (x *Stamp) Reset() {
 	*x = Stamp{}
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[6]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -506,7 +632,7 @@ func (x *Stamp) String() string {
 func (*Stamp) ProtoMessage() {}
 
 func (x *Stamp) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[6]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -519,7 +645,7 @@ func (x *Stamp) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Stamp.ProtoReflect.Descriptor instead.
 func (*Stamp) Descriptor() ([]byte, []int) {
-	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{6}
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Stamp) GetEpoch() uint64 {
@@ -565,7 +691,7 @@ type Run struct {
 
 func (x *Run) Reset() {
 	*x = Run{}
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[7]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -577,7 +703,7 @@ func (x *Run) String() string {
 func (*Run) ProtoMessage() {}
 
 func (x *Run) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[7]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -590,7 +716,7 @@ func (x *Run) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Run.ProtoReflect.Descriptor instead.
 func (*Run) Descriptor() ([]byte, []int) {
-	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{7}
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Run) GetMailbox() string {
@@ -661,7 +787,7 @@ type Ack struct {
 
 func (x *Ack) Reset() {
 	*x = Ack{}
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[8]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -673,7 +799,7 @@ func (x *Ack) String() string {
 func (*Ack) ProtoMessage() {}
 
 func (x *Ack) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[8]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -686,7 +812,7 @@ func (x *Ack) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ack.ProtoReflect.Descriptor instead.
 func (*Ack) Descriptor() ([]byte, []int) {
-	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{8}
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Ack) GetVerdicts() []*Verdict {
@@ -720,7 +846,7 @@ type Verdict struct {
 
 func (x *Verdict) Reset() {
 	*x = Verdict{}
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[9]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -732,7 +858,7 @@ func (x *Verdict) String() string {
 func (*Verdict) ProtoMessage() {}
 
 func (x *Verdict) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[9]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -745,7 +871,7 @@ func (x *Verdict) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Verdict.ProtoReflect.Descriptor instead.
 func (*Verdict) Descriptor() ([]byte, []int) {
-	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{9}
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Verdict) GetOutcome() Outcome {
@@ -793,7 +919,7 @@ type Refusal struct {
 
 func (x *Refusal) Reset() {
 	*x = Refusal{}
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[10]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -805,7 +931,7 @@ func (x *Refusal) String() string {
 func (*Refusal) ProtoMessage() {}
 
 func (x *Refusal) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[10]
+	mi := &file_fedrelay_wire_v1_link_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -818,7 +944,7 @@ func (x *Refusal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Refusal.ProtoReflect.Descriptor instead.
 func (*Refusal) Descriptor() ([]byte, []int) {
-	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{10}
+	return file_fedrelay_wire_v1_link_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Refusal) GetNumber() uint64 {
@@ -860,11 +986,19 @@ const file_fedrelay_wire_v1_link_proto_rawDesc = "" +
 	"\x10bytes_per_second\x18\x02 \x01(\x04R\x0ebytesPerSecond\"B\n" +
 	"\bStanding\x12\x1a\n" +
 	"\bposition\x18\x01 \x01(\fR\bposition\x12\x1a\n" +
-	"\breceived\x18\x02 \x01(\x04R\breceived\"\x7f\n" +
+	"\breceived\x18\x02 \x01(\x04R\breceived\"\xba\x01\n" +
 	"\tHeartbeat\x12\x18\n" +
 	"\apadding\x18\x01 \x01(\fR\apadding\x12*\n" +
 	"\x04loss\x18\x02 \x01(\v2\x16.fedrelay.wire.v1.LossR\x04loss\x12,\n" +
-	"\x05limit\x18\x03 \x01(\v2\x16.fedrelay.wire.v1.RateR\x05limit\"7\n" +
+	"\x05limit\x18\x03 \x01(\v2\x16.fedrelay.wire.v1.RateR\x05limit\x129\n" +
+	"\tassurance\x18\x04 \x01(\v2\x1b.fedrelay.wire.v1.AssuranceR\tassurance\"w\n" +
+	"\tAssurance\x12\x16\n" +
+	"\x06pinned\x18\x01 \x03(\fR\x06pinned\x12!\n" +
+	"\fby_authority\x18\x02 \x01(\bR\vbyAuthority\x12/\n" +
+	"\x06proofs\x18\x03 \x03(\v2\x17.fedrelay.wire.v1.ProofR\x06proofs\"7\n" +
+	"\x05Proof\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\fR\x03key\x12\x1c\n" +
+	"\tsignature\x18\x02 \x01(\fR\tsignature\"7\n" +
 	"\x04Loss\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x19\n" +
 	"\bin_doubt\x18\x02 \x01(\x04R\ainDoubt\"j\n" +
@@ -915,40 +1049,44 @@ func file_fedrelay_wire_v1_link_proto_rawDescGZIP() []byte {
 }
 
 var file_fedrelay_wire_v1_link_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_fedrelay_wire_v1_link_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_fedrelay_wire_v1_link_proto_msgTypes = make([]protoimpl.MessageInfo, 13)
 var file_fedrelay_wire_v1_link_proto_goTypes = []any{
 	(Outcome)(0),      // 0: fedrelay.wire.v1.Outcome
 	(*Hello)(nil),     // 1: fedrelay.wire.v1.Hello
 	(*Rate)(nil),      // 2: fedrelay.wire.v1.Rate
 	(*Standing)(nil),  // 3: fedrelay.wire.v1.Standing
 	(*Heartbeat)(nil), // 4: fedrelay.wire.v1.Heartbeat
-	(*Loss)(nil),      // 5: fedrelay.wire.v1.Loss
-	(*Batch)(nil),     // 6: fedrelay.wire.v1.Batch
-	(*Stamp)(nil),     // 7: fedrelay.wire.v1.Stamp
-	(*Run)(nil),       // 8: fedrelay.wire.v1.Run
-	(*Ack)(nil),       // 9: fedrelay.wire.v1.Ack
-	(*Verdict)(nil),   // 10: fedrelay.wire.v1.Verdict
-	(*Refusal)(nil),   // 11: fedrelay.wire.v1.Refusal
+	(*Assurance)(nil), // 5: fedrelay.wire.v1.Assurance
+	(*Proof)(nil),     // 6: fedrelay.wire.v1.Proof
+	(*Loss)(nil),      // 7: fedrelay.wire.v1.Loss
+	(*Batch)(nil),     // 8: fedrelay.wire.v1.Batch
+	(*Stamp)(nil),     // 9: fedrelay.wire.v1.Stamp
+	(*Run)(nil),       // 10: fedrelay.wire.v1.Run
+	(*Ack)(nil),       // 11: fedrelay.wire.v1.Ack
+	(*Verdict)(nil),   // 12: fedrelay.wire.v1.Verdict
+	(*Refusal)(nil),   // 13: fedrelay.wire.v1.Refusal
 }
 var file_fedrelay_wire_v1_link_proto_depIdxs = []int32{
 	3,  // 0: fedrelay.wire.v1.Hello.remembered:type_name -> fedrelay.wire.v1.Standing
 	2,  // 1: fedrelay.wire.v1.Hello.limit:type_name -> fedrelay.wire.v1.Rate
-	5,  // 2: fedrelay.wire.v1.Heartbeat.loss:type_name -> fedrelay.wire.v1.Loss
+	7,  // 2: fedrelay.wire.v1.Heartbeat.loss:type_name -> fedrelay.wire.v1.Loss
 	2,  // 3: fedrelay.wire.v1.Heartbeat.limit:type_name -> fedrelay.wire.v1.Rate
-	8,  // 4: fedrelay.wire.v1.Batch.runs:type_name -> fedrelay.wire.v1.Run
-	3,  // 5: fedrelay.wire.v1.Batch.standing:type_name -> fedrelay.wire.v1.Standing
-	7,  // 6: fedrelay.wire.v1.Run.first:type_name -> fedrelay.wire.v1.Stamp
-	7,  // 7: fedrelay.wire.v1.Run.after:type_name -> fedrelay.wire.v1.Stamp
-	10, // 8: fedrelay.wire.v1.Ack.verdicts:type_name -> fedrelay.wire.v1.Verdict
-	3,  // 9: fedrelay.wire.v1.Ack.standing:type_name -> fedrelay.wire.v1.Standing
-	0,  // 10: fedrelay.wire.v1.Verdict.outcome:type_name -> fedrelay.wire.v1.Outcome
-	11, // 11: fedrelay.wire.v1.Verdict.refused:type_name -> fedrelay.wire.v1.Refusal
-	7,  // 12: fedrelay.wire.v1.Verdict.cursor:type_name -> fedrelay.wire.v1.Stamp
-	13, // [13:13] is the sub-list for method output_type
-	13, // [13:13] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	5,  // 4: fedrelay.wire.v1.Heartbeat.assurance:type_name -> fedrelay.wire.v1.Assurance
+	6,  // 5: fedrelay.wire.v1.Assurance.proofs:type_name -> fedrelay.wire.v1.Proof
+	10, // 6: fedrelay.wire.v1.Batch.runs:type_name -> fedrelay.wire.v1.Run
+	3,  // 7: fedrelay.wire.v1.Batch.standing:type_name -> fedrelay.wire.v1.Standing
+	9,  // 8: fedrelay.wire.v1.Run.first:type_name -> fedrelay.wire.v1.Stamp
+	9,  // 9: fedrelay.wire.v1.Run.after:type_name -> fedrelay.wire.v1.Stamp
+	12, // 10: fedrelay.wire.v1.Ack.verdicts:type_name -> fedrelay.wire.v1.Verdict
+	3,  // 11: fedrelay.wire.v1.Ack.standing:type_name -> fedrelay.wire.v1.Standing
+	0,  // 12: fedrelay.wire.v1.Verdict.outcome:type_name -> fedrelay.wire.v1.Outcome
+	13, // 13: fedrelay.wire.v1.Verdict.refused:type_name -> fedrelay.wire.v1.Refusal
+	9,  // 14: fedrelay.wire.v1.Verdict.cursor:type_name -> fedrelay.wire.v1.Stamp
+	15, // [15:15] is the sub-list for method output_type
+	15, // [15:15] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_fedrelay_wire_v1_link_proto_init() }
@@ -962,7 +1100,7 @@ func file_fedrelay_wire_v1_link_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fedrelay_wire_v1_link_proto_rawDesc), len(file_fedrelay_wire_v1_link_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   11,
+			NumMessages:   13,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -23,6 +23,7 @@ const (
 
 type ReloadRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
+	OperationId   string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -57,8 +58,19 @@ func (*ReloadRequest) Descriptor() ([]byte, []int) {
 	return file_fedrelay_v1_config_proto_rawDescGZIP(), []int{0}
 }
 
+func (x *ReloadRequest) GetOperationId() string {
+	if x != nil {
+		return x.OperationId
+	}
+	return ""
+}
+
 type ReloadResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What is now in force, and was not before.
+	Changes []*ConfigChange `protobuf:"bytes,1,rep,name=changes,proto3" json:"changes,omitempty"`
+	// What the files say, and only a restart applies.
+	NeedsRestart  []*ConfigChange `protobuf:"bytes,2,rep,name=needs_restart,json=needsRestart,proto3" json:"needs_restart,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -93,15 +105,104 @@ func (*ReloadResponse) Descriptor() ([]byte, []int) {
 	return file_fedrelay_v1_config_proto_rawDescGZIP(), []int{1}
 }
 
+func (x *ReloadResponse) GetChanges() []*ConfigChange {
+	if x != nil {
+		return x.Changes
+	}
+	return nil
+}
+
+func (x *ReloadResponse) GetNeedsRestart() []*ConfigChange {
+	if x != nil {
+		return x.NeedsRestart
+	}
+	return nil
+}
+
+// ConfigChange is one difference. A changed default is listed once, and not for
+// each peer that follows it.
+type ConfigChange struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// relay, keys/identity, peers/DOMAIN or collections/NAME.
+	Subject string `protobuf:"bytes,1,opt,name=subject,proto3" json:"subject,omitempty"`
+	// Such as queue.ttl. Empty for a peer or a collection that came or went.
+	Key string `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	// The values, in TOML. `old` is empty for what came, and `new` for what went.
+	Old           string `protobuf:"bytes,3,opt,name=old,proto3" json:"old,omitempty"`
+	New           string `protobuf:"bytes,4,opt,name=new,proto3" json:"new,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ConfigChange) Reset() {
+	*x = ConfigChange{}
+	mi := &file_fedrelay_v1_config_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ConfigChange) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ConfigChange) ProtoMessage() {}
+
+func (x *ConfigChange) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_v1_config_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ConfigChange.ProtoReflect.Descriptor instead.
+func (*ConfigChange) Descriptor() ([]byte, []int) {
+	return file_fedrelay_v1_config_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *ConfigChange) GetSubject() string {
+	if x != nil {
+		return x.Subject
+	}
+	return ""
+}
+
+func (x *ConfigChange) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *ConfigChange) GetOld() string {
+	if x != nil {
+		return x.Old
+	}
+	return ""
+}
+
+func (x *ConfigChange) GetNew() string {
+	if x != nil {
+		return x.New
+	}
+	return ""
+}
+
 type GetConfigRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// One peer or this relay's own domain, or empty for everything.
+	Domain        string `protobuf:"bytes,1,opt,name=domain,proto3" json:"domain,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GetConfigRequest) Reset() {
 	*x = GetConfigRequest{}
-	mi := &file_fedrelay_v1_config_proto_msgTypes[2]
+	mi := &file_fedrelay_v1_config_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -113,7 +214,7 @@ func (x *GetConfigRequest) String() string {
 func (*GetConfigRequest) ProtoMessage() {}
 
 func (x *GetConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_config_proto_msgTypes[2]
+	mi := &file_fedrelay_v1_config_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -126,18 +227,26 @@ func (x *GetConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetConfigRequest.ProtoReflect.Descriptor instead.
 func (*GetConfigRequest) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_config_proto_rawDescGZIP(), []int{2}
+	return file_fedrelay_v1_config_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *GetConfigRequest) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
 }
 
 type GetConfigResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
+	Settings      []*Setting             `protobuf:"bytes,1,rep,name=settings,proto3" json:"settings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GetConfigResponse) Reset() {
 	*x = GetConfigResponse{}
-	mi := &file_fedrelay_v1_config_proto_msgTypes[3]
+	mi := &file_fedrelay_v1_config_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -149,7 +258,7 @@ func (x *GetConfigResponse) String() string {
 func (*GetConfigResponse) ProtoMessage() {}
 
 func (x *GetConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_fedrelay_v1_config_proto_msgTypes[3]
+	mi := &file_fedrelay_v1_config_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -162,18 +271,112 @@ func (x *GetConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetConfigResponse.ProtoReflect.Descriptor instead.
 func (*GetConfigResponse) Descriptor() ([]byte, []int) {
-	return file_fedrelay_v1_config_proto_rawDescGZIP(), []int{3}
+	return file_fedrelay_v1_config_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *GetConfigResponse) GetSettings() []*Setting {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+type Setting struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// relay, peers/DOMAIN or collections/NAME.
+	Subject string `protobuf:"bytes,1,opt,name=subject,proto3" json:"subject,omitempty"`
+	// Such as queue.ttl.
+	Key string `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	// In TOML.
+	Value string `protobuf:"bytes,3,opt,name=value,proto3" json:"value,omitempty"`
+	// The file and the line that it came from, or "default".
+	Origin        string `protobuf:"bytes,4,opt,name=origin,proto3" json:"origin,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Setting) Reset() {
+	*x = Setting{}
+	mi := &file_fedrelay_v1_config_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Setting) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Setting) ProtoMessage() {}
+
+func (x *Setting) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_v1_config_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Setting.ProtoReflect.Descriptor instead.
+func (*Setting) Descriptor() ([]byte, []int) {
+	return file_fedrelay_v1_config_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Setting) GetSubject() string {
+	if x != nil {
+		return x.Subject
+	}
+	return ""
+}
+
+func (x *Setting) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *Setting) GetValue() string {
+	if x != nil {
+		return x.Value
+	}
+	return ""
+}
+
+func (x *Setting) GetOrigin() string {
+	if x != nil {
+		return x.Origin
+	}
+	return ""
 }
 
 var File_fedrelay_v1_config_proto protoreflect.FileDescriptor
 
 const file_fedrelay_v1_config_proto_rawDesc = "" +
 	"\n" +
-	"\x18fedrelay/v1/config.proto\x12\vfedrelay.v1\"\x0f\n" +
-	"\rReloadRequest\"\x10\n" +
-	"\x0eReloadResponse\"\x12\n" +
-	"\x10GetConfigRequest\"\x13\n" +
-	"\x11GetConfigResponseB*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
+	"\x18fedrelay/v1/config.proto\x12\vfedrelay.v1\"2\n" +
+	"\rReloadRequest\x12!\n" +
+	"\foperation_id\x18\x01 \x01(\tR\voperationId\"\x85\x01\n" +
+	"\x0eReloadResponse\x123\n" +
+	"\achanges\x18\x01 \x03(\v2\x19.fedrelay.v1.ConfigChangeR\achanges\x12>\n" +
+	"\rneeds_restart\x18\x02 \x03(\v2\x19.fedrelay.v1.ConfigChangeR\fneedsRestart\"^\n" +
+	"\fConfigChange\x12\x18\n" +
+	"\asubject\x18\x01 \x01(\tR\asubject\x12\x10\n" +
+	"\x03key\x18\x02 \x01(\tR\x03key\x12\x10\n" +
+	"\x03old\x18\x03 \x01(\tR\x03old\x12\x10\n" +
+	"\x03new\x18\x04 \x01(\tR\x03new\"*\n" +
+	"\x10GetConfigRequest\x12\x16\n" +
+	"\x06domain\x18\x01 \x01(\tR\x06domain\"E\n" +
+	"\x11GetConfigResponse\x120\n" +
+	"\bsettings\x18\x01 \x03(\v2\x14.fedrelay.v1.SettingR\bsettings\"c\n" +
+	"\aSetting\x12\x18\n" +
+	"\asubject\x18\x01 \x01(\tR\asubject\x12\x10\n" +
+	"\x03key\x18\x02 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x03 \x01(\tR\x05value\x12\x16\n" +
+	"\x06origin\x18\x04 \x01(\tR\x06originB*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
 
 var (
 	file_fedrelay_v1_config_proto_rawDescOnce sync.Once
@@ -187,19 +390,24 @@ func file_fedrelay_v1_config_proto_rawDescGZIP() []byte {
 	return file_fedrelay_v1_config_proto_rawDescData
 }
 
-var file_fedrelay_v1_config_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_fedrelay_v1_config_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_fedrelay_v1_config_proto_goTypes = []any{
 	(*ReloadRequest)(nil),     // 0: fedrelay.v1.ReloadRequest
 	(*ReloadResponse)(nil),    // 1: fedrelay.v1.ReloadResponse
-	(*GetConfigRequest)(nil),  // 2: fedrelay.v1.GetConfigRequest
-	(*GetConfigResponse)(nil), // 3: fedrelay.v1.GetConfigResponse
+	(*ConfigChange)(nil),      // 2: fedrelay.v1.ConfigChange
+	(*GetConfigRequest)(nil),  // 3: fedrelay.v1.GetConfigRequest
+	(*GetConfigResponse)(nil), // 4: fedrelay.v1.GetConfigResponse
+	(*Setting)(nil),           // 5: fedrelay.v1.Setting
 }
 var file_fedrelay_v1_config_proto_depIdxs = []int32{
-	0, // [0:0] is the sub-list for method output_type
-	0, // [0:0] is the sub-list for method input_type
-	0, // [0:0] is the sub-list for extension type_name
-	0, // [0:0] is the sub-list for extension extendee
-	0, // [0:0] is the sub-list for field type_name
+	2, // 0: fedrelay.v1.ReloadResponse.changes:type_name -> fedrelay.v1.ConfigChange
+	2, // 1: fedrelay.v1.ReloadResponse.needs_restart:type_name -> fedrelay.v1.ConfigChange
+	5, // 2: fedrelay.v1.GetConfigResponse.settings:type_name -> fedrelay.v1.Setting
+	3, // [3:3] is the sub-list for method output_type
+	3, // [3:3] is the sub-list for method input_type
+	3, // [3:3] is the sub-list for extension type_name
+	3, // [3:3] is the sub-list for extension extendee
+	0, // [0:3] is the sub-list for field type_name
 }
 
 func init() { file_fedrelay_v1_config_proto_init() }
@@ -213,7 +421,7 @@ func file_fedrelay_v1_config_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fedrelay_v1_config_proto_rawDesc), len(file_fedrelay_v1_config_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -67,7 +67,9 @@ type StatusResponse struct {
 	Collections []*CollectionStatus `protobuf:"bytes,4,rep,name=collections,proto3" json:"collections,omitempty"`
 	Incidents   []*Incident         `protobuf:"bytes,5,rep,name=incidents,proto3" json:"incidents,omitempty"`
 	// Whatever is stuck or wrong, the gravest first.
-	Problems      []*Problem `protobuf:"bytes,6,rep,name=problems,proto3" json:"problems,omitempty"`
+	Problems []*Problem `protobuf:"bytes,6,rep,name=problems,proto3" json:"problems,omitempty"`
+	// Unset unless the identity key is being replaced.
+	Rotation      *Rotation `protobuf:"bytes,7,opt,name=rotation,proto3" json:"rotation,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -140,6 +142,13 @@ func (x *StatusResponse) GetIncidents() []*Incident {
 func (x *StatusResponse) GetProblems() []*Problem {
 	if x != nil {
 		return x.Problems
+	}
+	return nil
+}
+
+func (x *StatusResponse) GetRotation() *Rotation {
+	if x != nil {
+		return x.Rotation
 	}
 	return nil
 }
@@ -925,15 +934,16 @@ var File_fedrelay_v1_status_proto protoreflect.FileDescriptor
 
 const file_fedrelay_v1_status_proto_rawDesc = "" +
 	"\n" +
-	"\x18fedrelay/v1/status.proto\x12\vfedrelay.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x0f\n" +
-	"\rStatusRequest\"\x91\x02\n" +
+	"\x18fedrelay/v1/status.proto\x12\vfedrelay.v1\x1a\x17fedrelay/v1/trust.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x0f\n" +
+	"\rStatusRequest\"\xc4\x02\n" +
 	"\x0eStatusResponse\x12\x16\n" +
 	"\x06domain\x18\x01 \x01(\tR\x06domain\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\tR\x03key\x12-\n" +
 	"\x05peers\x18\x03 \x03(\v2\x17.fedrelay.v1.PeerStatusR\x05peers\x12?\n" +
 	"\vcollections\x18\x04 \x03(\v2\x1d.fedrelay.v1.CollectionStatusR\vcollections\x123\n" +
 	"\tincidents\x18\x05 \x03(\v2\x15.fedrelay.v1.IncidentR\tincidents\x120\n" +
-	"\bproblems\x18\x06 \x03(\v2\x14.fedrelay.v1.ProblemR\bproblems\"n\n" +
+	"\bproblems\x18\x06 \x03(\v2\x14.fedrelay.v1.ProblemR\bproblems\x121\n" +
+	"\brotation\x18\a \x01(\v2\x15.fedrelay.v1.RotationR\brotation\"n\n" +
 	"\aProblem\x12\x18\n" +
 	"\asubject\x18\x01 \x01(\tR\asubject\x12\x14\n" +
 	"\x05cause\x18\x02 \x01(\tR\x05cause\x12\x10\n" +
@@ -1043,30 +1053,32 @@ var file_fedrelay_v1_status_proto_goTypes = []any{
 	(*CollectionStatus)(nil),      // 5: fedrelay.v1.CollectionStatus
 	(*MemberStatus)(nil),          // 6: fedrelay.v1.MemberStatus
 	(*Incident)(nil),              // 7: fedrelay.v1.Incident
-	(*timestamppb.Timestamp)(nil), // 8: google.protobuf.Timestamp
+	(*Rotation)(nil),              // 8: fedrelay.v1.Rotation
+	(*timestamppb.Timestamp)(nil), // 9: google.protobuf.Timestamp
 }
 var file_fedrelay_v1_status_proto_depIdxs = []int32{
 	3,  // 0: fedrelay.v1.StatusResponse.peers:type_name -> fedrelay.v1.PeerStatus
 	5,  // 1: fedrelay.v1.StatusResponse.collections:type_name -> fedrelay.v1.CollectionStatus
 	7,  // 2: fedrelay.v1.StatusResponse.incidents:type_name -> fedrelay.v1.Incident
 	2,  // 3: fedrelay.v1.StatusResponse.problems:type_name -> fedrelay.v1.Problem
-	8,  // 4: fedrelay.v1.PeerStatus.next_attempt:type_name -> google.protobuf.Timestamp
-	8,  // 5: fedrelay.v1.PeerStatus.oldest_queued_at:type_name -> google.protobuf.Timestamp
-	8,  // 6: fedrelay.v1.PeerStatus.since:type_name -> google.protobuf.Timestamp
-	8,  // 7: fedrelay.v1.PeerStatus.paused_at:type_name -> google.protobuf.Timestamp
-	8,  // 8: fedrelay.v1.PeerStatus.last_taken_at:type_name -> google.protobuf.Timestamp
-	4,  // 9: fedrelay.v1.PeerStatus.busy:type_name -> fedrelay.v1.BusyLanes
-	8,  // 10: fedrelay.v1.PeerStatus.queue_full_at:type_name -> google.protobuf.Timestamp
-	8,  // 11: fedrelay.v1.PeerStatus.inbox_idle_since:type_name -> google.protobuf.Timestamp
-	8,  // 12: fedrelay.v1.BusyLanes.since:type_name -> google.protobuf.Timestamp
-	6,  // 13: fedrelay.v1.CollectionStatus.members:type_name -> fedrelay.v1.MemberStatus
-	8,  // 14: fedrelay.v1.Incident.first_seen:type_name -> google.protobuf.Timestamp
-	8,  // 15: fedrelay.v1.Incident.last_seen:type_name -> google.protobuf.Timestamp
-	16, // [16:16] is the sub-list for method output_type
-	16, // [16:16] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	8,  // 4: fedrelay.v1.StatusResponse.rotation:type_name -> fedrelay.v1.Rotation
+	9,  // 5: fedrelay.v1.PeerStatus.next_attempt:type_name -> google.protobuf.Timestamp
+	9,  // 6: fedrelay.v1.PeerStatus.oldest_queued_at:type_name -> google.protobuf.Timestamp
+	9,  // 7: fedrelay.v1.PeerStatus.since:type_name -> google.protobuf.Timestamp
+	9,  // 8: fedrelay.v1.PeerStatus.paused_at:type_name -> google.protobuf.Timestamp
+	9,  // 9: fedrelay.v1.PeerStatus.last_taken_at:type_name -> google.protobuf.Timestamp
+	4,  // 10: fedrelay.v1.PeerStatus.busy:type_name -> fedrelay.v1.BusyLanes
+	9,  // 11: fedrelay.v1.PeerStatus.queue_full_at:type_name -> google.protobuf.Timestamp
+	9,  // 12: fedrelay.v1.PeerStatus.inbox_idle_since:type_name -> google.protobuf.Timestamp
+	9,  // 13: fedrelay.v1.BusyLanes.since:type_name -> google.protobuf.Timestamp
+	6,  // 14: fedrelay.v1.CollectionStatus.members:type_name -> fedrelay.v1.MemberStatus
+	9,  // 15: fedrelay.v1.Incident.first_seen:type_name -> google.protobuf.Timestamp
+	9,  // 16: fedrelay.v1.Incident.last_seen:type_name -> google.protobuf.Timestamp
+	17, // [17:17] is the sub-list for method output_type
+	17, // [17:17] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_fedrelay_v1_status_proto_init() }
@@ -1074,6 +1086,7 @@ func file_fedrelay_v1_status_proto_init() {
 	if File_fedrelay_v1_status_proto != nil {
 		return
 	}
+	file_fedrelay_v1_trust_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

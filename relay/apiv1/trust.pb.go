@@ -22,8 +22,12 @@ const (
 )
 
 type RevokePeerKeyRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	OperationId   string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	OperationId string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	Domain      string                 `protobuf:"bytes,2,opt,name=domain,proto3" json:"domain,omitempty"`
+	// As a peer file spells it or, for a certificate's key, "sha256:" and the
+	// hash of its SubjectPublicKeyInfo in hex.
+	Key           string `protobuf:"bytes,3,opt,name=key,proto3" json:"key,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -65,8 +69,27 @@ func (x *RevokePeerKeyRequest) GetOperationId() string {
 	return ""
 }
 
+func (x *RevokePeerKeyRequest) GetDomain() string {
+	if x != nil {
+		return x.Domain
+	}
+	return ""
+}
+
+func (x *RevokePeerKeyRequest) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
 type RevokePeerKeyResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The key, in the spelling that is kept.
+	Key         string `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	LinksClosed uint32 `protobuf:"varint,2,opt,name=links_closed,json=linksClosed,proto3" json:"links_closed,omitempty"`
+	// Whether the peer's file lists the key. It is refused all the same.
+	Listed        bool `protobuf:"varint,3,opt,name=listed,proto3" json:"listed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -101,9 +124,37 @@ func (*RevokePeerKeyResponse) Descriptor() ([]byte, []int) {
 	return file_fedrelay_v1_trust_proto_rawDescGZIP(), []int{1}
 }
 
+func (x *RevokePeerKeyResponse) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *RevokePeerKeyResponse) GetLinksClosed() uint32 {
+	if x != nil {
+		return x.LinksClosed
+	}
+	return 0
+}
+
+func (x *RevokePeerKeyResponse) GetListed() bool {
+	if x != nil {
+		return x.Listed
+	}
+	return false
+}
+
+// A rotation begins when the identity key's file gains a second key, and the
+// relay reloads. This call ends it. The key that goes is never used again,
+// whatever the file holds.
 type RotateIdentityRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	OperationId   string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	OperationId string                 `protobuf:"bytes,1,opt,name=operation_id,json=operationId,proto3" json:"operation_id,omitempty"`
+	// "retire" keeps the new key, and "abort" the old one.
+	Step string `protobuf:"bytes,2,opt,name=step,proto3" json:"step,omitempty"`
+	// Go on although some peers have not accepted the key that is kept.
+	Force         bool `protobuf:"varint,3,opt,name=force,proto3" json:"force,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -145,8 +196,27 @@ func (x *RotateIdentityRequest) GetOperationId() string {
 	return ""
 }
 
+func (x *RotateIdentityRequest) GetStep() string {
+	if x != nil {
+		return x.Step
+	}
+	return ""
+}
+
+func (x *RotateIdentityRequest) GetForce() bool {
+	if x != nil {
+		return x.Force
+	}
+	return false
+}
+
 type RotateIdentityResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The identity key from now on.
+	Key        string `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	RetiredKey string `protobuf:"bytes,2,opt,name=retired_key,json=retiredKey,proto3" json:"retired_key,omitempty"`
+	// The peers that `force` went on without.
+	LeftBehind    []string `protobuf:"bytes,3,rep,name=left_behind,json=leftBehind,proto3" json:"left_behind,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -181,17 +251,118 @@ func (*RotateIdentityResponse) Descriptor() ([]byte, []int) {
 	return file_fedrelay_v1_trust_proto_rawDescGZIP(), []int{3}
 }
 
+func (x *RotateIdentityResponse) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *RotateIdentityResponse) GetRetiredKey() string {
+	if x != nil {
+		return x.RetiredKey
+	}
+	return ""
+}
+
+func (x *RotateIdentityResponse) GetLeftBehind() []string {
+	if x != nil {
+		return x.LeftBehind
+	}
+	return nil
+}
+
+// Rotation is a replacement of the identity key that is under way.
+type Rotation struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	NewKey string                 `protobuf:"bytes,1,opt,name=new_key,json=newKey,proto3" json:"new_key,omitempty"`
+	// The peers that last said that they pin the new key, or that they know this
+	// relay by its certificate.
+	Accepted []string `protobuf:"bytes,2,rep,name=accepted,proto3" json:"accepted,omitempty"`
+	// All the others.
+	Pending       []string `protobuf:"bytes,3,rep,name=pending,proto3" json:"pending,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Rotation) Reset() {
+	*x = Rotation{}
+	mi := &file_fedrelay_v1_trust_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Rotation) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Rotation) ProtoMessage() {}
+
+func (x *Rotation) ProtoReflect() protoreflect.Message {
+	mi := &file_fedrelay_v1_trust_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Rotation.ProtoReflect.Descriptor instead.
+func (*Rotation) Descriptor() ([]byte, []int) {
+	return file_fedrelay_v1_trust_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Rotation) GetNewKey() string {
+	if x != nil {
+		return x.NewKey
+	}
+	return ""
+}
+
+func (x *Rotation) GetAccepted() []string {
+	if x != nil {
+		return x.Accepted
+	}
+	return nil
+}
+
+func (x *Rotation) GetPending() []string {
+	if x != nil {
+		return x.Pending
+	}
+	return nil
+}
+
 var File_fedrelay_v1_trust_proto protoreflect.FileDescriptor
 
 const file_fedrelay_v1_trust_proto_rawDesc = "" +
 	"\n" +
-	"\x17fedrelay/v1/trust.proto\x12\vfedrelay.v1\"9\n" +
+	"\x17fedrelay/v1/trust.proto\x12\vfedrelay.v1\"c\n" +
 	"\x14RevokePeerKeyRequest\x12!\n" +
-	"\foperation_id\x18\x01 \x01(\tR\voperationId\"\x17\n" +
-	"\x15RevokePeerKeyResponse\":\n" +
+	"\foperation_id\x18\x01 \x01(\tR\voperationId\x12\x16\n" +
+	"\x06domain\x18\x02 \x01(\tR\x06domain\x12\x10\n" +
+	"\x03key\x18\x03 \x01(\tR\x03key\"d\n" +
+	"\x15RevokePeerKeyResponse\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12!\n" +
+	"\flinks_closed\x18\x02 \x01(\rR\vlinksClosed\x12\x16\n" +
+	"\x06listed\x18\x03 \x01(\bR\x06listed\"d\n" +
 	"\x15RotateIdentityRequest\x12!\n" +
-	"\foperation_id\x18\x01 \x01(\tR\voperationId\"\x18\n" +
-	"\x16RotateIdentityResponseB*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
+	"\foperation_id\x18\x01 \x01(\tR\voperationId\x12\x12\n" +
+	"\x04step\x18\x02 \x01(\tR\x04step\x12\x14\n" +
+	"\x05force\x18\x03 \x01(\bR\x05force\"l\n" +
+	"\x16RotateIdentityResponse\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x1f\n" +
+	"\vretired_key\x18\x02 \x01(\tR\n" +
+	"retiredKey\x12\x1f\n" +
+	"\vleft_behind\x18\x03 \x03(\tR\n" +
+	"leftBehind\"Y\n" +
+	"\bRotation\x12\x17\n" +
+	"\anew_key\x18\x01 \x01(\tR\x06newKey\x12\x1a\n" +
+	"\baccepted\x18\x02 \x03(\tR\baccepted\x12\x18\n" +
+	"\apending\x18\x03 \x03(\tR\apendingB*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
 
 var (
 	file_fedrelay_v1_trust_proto_rawDescOnce sync.Once
@@ -205,12 +376,13 @@ func file_fedrelay_v1_trust_proto_rawDescGZIP() []byte {
 	return file_fedrelay_v1_trust_proto_rawDescData
 }
 
-var file_fedrelay_v1_trust_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_fedrelay_v1_trust_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
 var file_fedrelay_v1_trust_proto_goTypes = []any{
 	(*RevokePeerKeyRequest)(nil),   // 0: fedrelay.v1.RevokePeerKeyRequest
 	(*RevokePeerKeyResponse)(nil),  // 1: fedrelay.v1.RevokePeerKeyResponse
 	(*RotateIdentityRequest)(nil),  // 2: fedrelay.v1.RotateIdentityRequest
 	(*RotateIdentityResponse)(nil), // 3: fedrelay.v1.RotateIdentityResponse
+	(*Rotation)(nil),               // 4: fedrelay.v1.Rotation
 }
 var file_fedrelay_v1_trust_proto_depIdxs = []int32{
 	0, // [0:0] is the sub-list for method output_type
@@ -231,7 +403,7 @@ func file_fedrelay_v1_trust_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_fedrelay_v1_trust_proto_rawDesc), len(file_fedrelay_v1_trust_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   5,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -15,6 +15,7 @@ import (
 const (
 	incidentTable = "i" // by keyed hash of the incident's ID
 	retryTable    = "r" // by keyed hash of the domain
+	acceptsTable  = "k" // the same: what the peer knows this relay by
 	pauseTable    = "p" // the same: since when
 )
 
