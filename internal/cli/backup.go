@@ -53,11 +53,11 @@ The master key is never in it. The two together bring the relay back anywhere.`,
 
 // backUpToFile puts a backup in place only when it is whole and synced.
 func (a *app) backUpToFile(ctx context.Context, path string) error {
-	cfg, err := config.LoadSettings(a.host, a.dir)
+	domain, err := a.domain(ctx)
 	if err != nil {
 		return err
 	}
-	if err := checkReplaceable(path, cfg.Domain); err != nil {
+	if err := checkReplaceable(path, domain); err != nil {
 		return err
 	}
 	// The name is fixed, so that what a killed run left goes with the next.
@@ -83,6 +83,24 @@ func (a *app) backUpToFile(ctx context.Context, path string) error {
 		return errors.Join(err, os.RemoveAll(partial))
 	}
 	return a.print(object{"file": path, "bytes": info.Size()}, "Wrote %s (%s).\n", escape(path), humanize.IBytes(uint64(info.Size())))
+}
+
+// domain returns that of the relay which the command is about.
+func (a *app) domain(ctx context.Context) (string, error) {
+	if a.remote.api == "" {
+		cfg, err := config.LoadSettings(a.host, a.dir)
+		if err != nil {
+			return "", err
+		}
+		return cfg.Domain, nil
+	}
+	s, err := a.connect()
+	if err != nil {
+		return "", err
+	}
+	defer s.api.Close()
+	status, err := call(ctx, s, s.api.Status, &apiv1.StatusRequest{})
+	return status.GetDomain(), err
 }
 
 // checkReplaceable lets a backup replace an earlier one of its domain, or an empty file.
@@ -113,7 +131,9 @@ func (a *app) backUp(ctx context.Context, out io.Writer) error {
 	bar := a.progress("backing up", -1)
 	out = io.MultiWriter(out, bar)
 	var err error
-	if notOwner := a.requireOwner(); notOwner != nil {
+	if a.remote.api != "" {
+		err = a.backUpRunning(ctx, out)
+	} else if notOwner := a.requireOwner(); notOwner != nil {
 		if err = a.backUpRunning(ctx, out); isStopped(err) {
 			err = notOwner
 		}

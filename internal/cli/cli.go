@@ -30,6 +30,7 @@ type app struct {
 	stdout, stderr io.Writer
 	dir            string
 	json           bool
+	remote         remote
 }
 
 // Run runs one command line, and returns its exit status.
@@ -61,6 +62,7 @@ func (a *app) root() *cobra.Command {
 	root.SilenceErrors, root.SilenceUsage = true, true
 	root.PersistentFlags().StringVar(&a.dir, "dir", cmp.Or(os.Getenv("FEDRELAY_DIR"), "."), "the relay's directory; also FEDRELAY_DIR")
 	root.PersistentFlags().BoolVar(&a.json, "json", false, "print JSON, one object to a line")
+	a.remoteFlags(root)
 	section := func(title string, commands ...*cobra.Command) {
 		root.AddGroup(&cobra.Group{ID: title, Title: title})
 		for _, cmd := range commands {

@@ -22,7 +22,7 @@ type servers map[string]*server
 // TestScripts runs testdata/*.txtar against real processes. Beside the commands
 // of testscript there are:
 //
-//	relays NAME...            make NAME/ the relay of NAME.example, and a peer of the others
+//	relays NAME...            make NAME/ the relay of NAME.example, a peer of the others, at $NAME_api
 //	start NAME [FLAG...]      serve it, and wait until it is ready
 //	stop NAME                 SIGTERM, which must end it cleanly
 //	hangup NAME               SIGHUP
@@ -63,6 +63,7 @@ func relays(ts *testscript.TestScript, _ bool, names []string) {
 		for _, peer := range made {
 			ts.Check(errors.Join(s.trust(peer), peer.trust(s)))
 		}
+		ts.Setenv(name+"_api", "http://"+s.api)
 		made, serversOf(ts)[name] = append(made, s), s
 		ts.Defer(func() {
 			ts.Logf("log of %s (%v):\n%s", name, s.stop(syscall.SIGKILL), &s.log)

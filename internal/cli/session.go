@@ -2,8 +2,11 @@ package cli
 
 import (
 	"context"
+	"crypto/tls"
+	"crypto/x509"
 	"errors"
 	"fmt"
+	"io/fs"
 	"syscall"
 	"time"
 
@@ -25,16 +28,25 @@ const (
 	retryInterval = 100 * time.Millisecond
 )
 
-// session is a command's way to the relay that runs in its directory.
+// session is a command's way to a running relay.
 type session struct {
 	api     *client.Client
 	app     *app
-	address string
+	address address
 	// patience is how long a call is repeated while the relay is away. That
 	// only starts once it has answered: a relay that never ran is a mistake.
 	patience time.Duration
 	answered bool
 }
+
+// address is where a session's calls go, and how that was chosen.
+type address struct {
+	text string
+	// remote is set with --api, and chosenToken for any token but the directory's.
+	remote, chosenToken bool
+}
+
+func (a address) String() string { return a.text }
 
 // online adapts the body of a command that needs a running relay.
 func (a *app) online(body func(ctx context.Context, s *session, args []string) error) func(*cobra.Command, []string) error {
@@ -49,19 +61,29 @@ func (a *app) online(body func(ctx context.Context, s *session, args []string) e
 }
 
 func (a *app) connect() (*session, error) {
+	token, err := a.chosenToken()
+	if err != nil {
+		return nil, err
+	}
+	if a.remote.api != "" {
+		return a.connectRemote(token)
+	}
 	api, err := node.FindAPI(a.host, a.dir)
-	if err != nil {
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("%w\nto call a relay elsewhere, give --api and --token-file", err)
+	} else if err != nil {
 		return nil, err
 	}
-	token, err := keys.LoadToken(a.host, api.TokenFile)
-	if err != nil {
-		return nil, err
+	s, scheme := &session{app: a, address: address{text: api.Address, chosenToken: token != ""}}, "http://"
+	if token == "" {
+		if token, err = keys.LoadToken(a.host, api.TokenFile); err != nil {
+			return nil, err
+		}
 	}
-	s, scheme := &session{app: a, address: api.Address}, "http://"
 	if api.TLS != nil {
 		scheme = "https://"
 	}
-	s.api, err = client.Dial(scheme+s.address, token, client.WithTLS(api.TLS), client.WithRetry(0))
+	s.api, err = client.Dial(scheme+api.Address, token, client.WithTLS(api.TLS), client.WithRetry(0))
 	return s, err
 }
 
@@ -106,19 +128,24 @@ func reasonOf(err error) refusal.Reason { return refusal.Reason(client.Reason(er
 
 func isAway(err error) bool { return reasonOf(err) == "" || reasonOf(err) == refusal.Unavailable }
 
-// isStopped reports whether nothing listens at the API's address, or something
-// that does not know this directory's token.
+// isStopped reports whether the directory's relay is not running: nothing
+// listens at its address, or something that does not know its token.
 func isStopped(err error) bool {
-	return errors.Is(err, syscall.ECONNREFUSED) || reasonOf(err) == refusal.Unauthenticated
+	failed, _ := errors.AsType[callError](err)
+	return !failed.address.remote && errors.Is(err, syscall.ECONNREFUSED) ||
+		!failed.address.chosenToken && reasonOf(err) == refusal.Unauthenticated
 }
 
 // inDoubt reports whether a call failed in a way that leaves open if it took effect.
-func inDoubt(err error) bool { return errors.As(err, new(callError)) && isAway(err) && !isStopped(err) }
+func inDoubt(err error) bool {
+	return errors.As(err, new(callError)) && isAway(err) &&
+		!errors.Is(err, syscall.ECONNREFUSED) && !errors.As(err, new(*tls.CertificateVerificationError))
+}
 
 // callError words a failed call for a person.
 type callError struct {
 	err     error
-	address string
+	address address
 }
 
 func (e callError) Unwrap() error { return e.err }
@@ -129,6 +156,9 @@ func (e callError) Error() string {
 		text = failure.Message()
 	}
 	switch reason := reasonOf(e.err); {
+	case reason == refusal.Unauthenticated && e.address.chosenToken:
+		return fmt.Sprintf("%s: the relay at %s does not take the token from --token-file or FEDRELAY_TOKEN; "+
+			"it is mistyped, revoked or replaced, or is another relay's", reason, e.address)
 	case reason == refusal.Unauthenticated:
 		return fmt.Sprintf("%s: the relay at %s does not know this directory's token; "+
 			"if it is another relay, give each its own api in relay.toml, and else restart it", reason, e.address)
@@ -136,6 +166,10 @@ func (e callError) Error() string {
 		return text
 	case errors.Is(e.err, context.Canceled):
 		return "interrupted"
+	case errors.As(e.err, new(x509.UnknownAuthorityError)):
+		return fmt.Sprintf("the certificate of %s is from an unknown authority; name that CA's certificate with --ca-file", e.address)
+	case errors.Is(e.err, syscall.ECONNREFUSED) && e.address.remote:
+		return fmt.Sprintf("%s: nothing listens at %s; check the URL, and that the relay is running", refusal.Unavailable, e.address)
 	case errors.Is(e.err, syscall.ECONNREFUSED):
 		return fmt.Sprintf(`%s: the relay is not running at %s; start it with "fedrelay serve"`, refusal.Unavailable, e.address)
 	}
