@@ -40,9 +40,9 @@ func (s Scope) Has(mailbox string) bool {
 
 // Meets reports whether a pattern matches any mailbox in the scope.
 func (s Scope) Meets(p config.Pattern) bool {
-	name, _ := p.Prefix()
-	first, ok := s.Seek(name)
-	return ok && p.Match(first)
+	span := SpanOf(p)
+	first, ok := s.Seek(span.From)
+	return ok && first < span.To
 }
 
 // Rest returns the scope of all other mailboxes.
