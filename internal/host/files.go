@@ -134,3 +134,18 @@ func (h Host) SyncDir(dir string) error {
 	}
 	return errors.Join(d.Sync(), d.Close())
 }
+
+// Size is that of a file, or of the files in a directory. What is missing, or
+// goes meanwhile, takes no space.
+func (h Host) Size(path string) (total int64) {
+	if info, err := h.FS.Stat(path); err == nil && !info.IsDir() {
+		return info.Size()
+	}
+	names, _ := h.FS.List(path)
+	for _, name := range names {
+		if info, err := h.FS.Stat(filepath.Join(path, name)); err == nil && !info.IsDir() {
+			total += info.Size()
+		}
+	}
+	return total
+}

@@ -1,23 +1,25 @@
 package kv
 
 import (
-	"bytes"
 	"errors"
+	"fmt"
 
 	"github.com/cockroachdb/pebble/v2"
 )
 
-// Export calls visit with every row of one snapshot, in order and in clear:
-// the store's history too, but not its data key. The value is nil for a key
-// that SetKey stored. Neither is valid after the call.
+// Export calls visit with every row of one snapshot whose kind is backed up, in
+// order and in clear. The value is nil for a key that SetKey stored.
+// Neither is valid after the call.
 func (s *Store) Export(visit func(key, value []byte) error) error {
 	return s.View(func(tx *Tx) error {
 		buffer := []byte{}
 		for it := range tx.positions(nil, nil) {
 			sealed, err := it.ValueAndErr()
 			var value []byte
-			switch {
-			case bytes.Equal(it.Key(), reserved(dataKeyRow)):
+			switch kind := s.schema.KindOf(it.Key()); {
+			case kind == nil:
+				err = fmt.Errorf("key %x is in no declared table", it.Key())
+			case !kind.BackedUp:
 				continue
 			case err == nil && len(sealed) > 0:
 				buffer, err = s.sealer.Open(buffer[:0], sealed, it.Key())
@@ -39,7 +41,7 @@ const importBatchBytes = 256 << 10
 
 // Import creates the store from rows that Export gave, under a new data key.
 // rows calls add for each. The store is whole only if Import returns nil, and
-// is closed either way, for another engine to open.
+// is closed either way, for another engine to open and to derive the rest.
 func (s *Store) Import(rows func(add func(key, value []byte)) error) error {
 	if err := s.begin(); err != nil {
 		return err
@@ -51,6 +53,7 @@ func (s *Store) Import(rows func(add func(key, value []byte)) error) error {
 		}
 		tx.batch.Reset()
 	}
+	tx.markStale()
 	err := rows(func(key, value []byte) {
 		if value == nil {
 			tx.SetKey(key)

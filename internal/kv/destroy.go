@@ -80,9 +80,9 @@ func (e *Engine) Wipe(s *Store) error {
 	var epochs []history.Epoch
 	err := s.View(func(tx *Tx) error {
 		epochs = append(epochs, tx.Position().Epoch)
-		for _, table := range [][]byte{reserved(endedRow), reserved(lostRow)} {
-			for key := range tx.Keys(table, PrefixEnd(table)) {
-				epochs = append(epochs, history.Epoch(KeyNumber(key, string(table), 0)))
+		for _, table := range []string{endedTable, lostTable} {
+			for key := range tx.Keys(Key(table), PrefixEnd(Key(table))) {
+				epochs = append(epochs, history.Epoch(KeyNumber(key, table, 0)))
 			}
 		}
 		return nil
@@ -93,13 +93,13 @@ func (e *Engine) Wipe(s *Store) error {
 	if err := e.Destroy(s); err != nil {
 		return err
 	}
-	empty := e.newStore(s.subject, s.dir)
+	empty := e.newStore(s.subject, s.dir, s.schema)
 	e.mu.Lock()
 	e.stores[s.subject] = empty
 	e.mu.Unlock()
 	return empty.Update(func(tx *Tx) error {
 		for _, epoch := range append(epochs, s.epoch) {
-			tx.Set(epochKey(lostRow, epoch), nil)
+			tx.Set(Key(lostTable, uint64(epoch)), nil)
 		}
 		tx.SetDoubted(true)
 		return nil
@@ -108,8 +108,8 @@ func (e *Engine) Wipe(s *Store) error {
 
 // inPresentLife returns the store in dir, after destroying any that is there from
 // an earlier life: one that a restore brought back, or a crash left.
-func (e *Engine) inPresentLife(subject, dir string) (*Store, error) {
-	s := e.newStore(subject, dir)
+func (e *Engine) inPresentLife(subject, dir string, schema *Schema) (*Store, error) {
+	s := e.newStore(subject, dir, schema)
 	if s.born == 0 {
 		return s, nil
 	}
@@ -125,7 +125,7 @@ func (e *Engine) inPresentLife(subject, dir string) (*Store, error) {
 	case err != nil && s.Err() == nil:
 		return nil, errors.Join(err, s.shut())
 	case outlived && err == nil:
-		return e.newStore(subject, dir), e.Destroy(s)
+		return e.newStore(subject, dir, schema), e.Destroy(s)
 	}
 	return s, nil
 }

@@ -107,7 +107,7 @@ func NewEngine(cfg Config) *Engine {
 	if cfg.Metrics != nil {
 		cfg.Metrics.MustRegister(e.latency)
 	}
-	e.marks = e.newStore("ledger/marks", filepath.Join(cfg.Ledger, "marks"))
+	e.marks = e.newStore(MarksSubject, filepath.Join(cfg.Ledger, "marks"), MarksSchema)
 	ctx, stop := context.WithCancel(context.Background())
 	e.stop = stop
 	e.upkeep.Go(func() { e.keepUp(ctx) })
@@ -122,14 +122,17 @@ func NewEngine(cfg Config) *Engine {
 //
 // The first call holds the store against its mark, so it must not be made by
 // two goroutines at once.
-func (e *Engine) Store(subject, dir string) (*Store, error) {
+func (e *Engine) Store(subject, dir string, schema *Schema) (*Store, error) {
+	if subject == MarksSubject {
+		return e.marks, nil
+	}
 	e.mu.Lock()
 	s, ok := e.stores[subject]
 	e.mu.Unlock()
 	if ok {
 		return s, nil
 	}
-	s, err := e.inPresentLife(subject, dir)
+	s, err := e.inPresentLife(subject, dir, schema)
 	if err != nil {
 		return nil, err
 	}
@@ -142,7 +145,7 @@ func (e *Engine) Store(subject, dir string) (*Store, error) {
 	return s, nil
 }
 
-func (e *Engine) newStore(subject, dir string) *Store {
+func (e *Engine) newStore(subject, dir string, schema *Schema) *Store {
 	var life uint64
 	if e.cfg.Life != nil {
 		life = e.cfg.Life(subject)
@@ -152,6 +155,7 @@ func (e *Engine) newStore(subject, dir string) *Store {
 		born:    life << lifeShift,
 		subject: subject,
 		dir:     dir,
+		schema:  schema,
 		signer:  history.NewSigner(e.cfg.Ring, subject),
 		epoch:   history.Epoch(e.cfg.Host.Uint64()),
 		turn:    make(chan struct{}, 1),

@@ -1,27 +1,12 @@
 package kv
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 
 	"github.com/fedrelay/fedrelay/internal/history"
 	"github.com/fedrelay/fedrelay/internal/incident"
 )
-
-// The engine's own rows, in every store. Their keys start with a zero byte.
-const (
-	dataKeyRow = 'k' // schema version, wrapped data key
-	headRow    = 'h' // head
-	endedRow   = 'e' // by epoch: the last position of an earlier epoch
-	lostRow    = 'l' // by epoch: its loss has been reported
-)
-
-func reserved(row byte) []byte { return []byte{0, row} }
-
-func epochKey(row byte, e history.Epoch) []byte {
-	return binary.BigEndian.AppendUint64(reserved(row), uint64(e))
-}
 
 // head is rewritten by every commit.
 type head struct {
@@ -30,7 +15,7 @@ type head struct {
 }
 
 func (tx *Tx) readHead() (h head) {
-	if b, ok := tx.Get(reserved(headRow)); ok {
+	if b, ok := tx.Get(Key(headTable)); ok {
 		p, rest, ok := history.Cut(b)
 		if !ok || len(rest) != 1 {
 			tx.Corrupt(errors.New("its head does not decode"))
@@ -46,13 +31,13 @@ func (tx *Tx) writeHead(old head) {
 		tx.NextChange()
 	}
 	if old.Epoch != tx.head.Epoch && old.Change > 0 {
-		tx.Set(epochKey(endedRow, old.Epoch), old.Append(nil))
+		tx.Set(Key(endedTable, uint64(old.Epoch)), old.Append(nil))
 	}
 	doubted := byte(0)
 	if tx.head.doubted {
 		doubted = 1
 	}
-	tx.Set(reserved(headRow), append(tx.head.Append(nil), doubted))
+	tx.Set(Key(headTable), append(tx.head.Append(nil), doubted))
 }
 
 // Position is where the store stands, the changes taken so far included.
@@ -77,7 +62,7 @@ func (tx *Tx) RenewEpoch() { tx.store.epoch = history.Epoch(tx.store.engine.cfg.
 func (tx *Tx) Has(p history.Position) bool {
 	end := tx.head.Position
 	if p.Epoch != end.Epoch {
-		b, _ := tx.Get(epochKey(endedRow, p.Epoch))
+		b, _ := tx.Get(Key(endedTable, uint64(p.Epoch)))
 		end, _, _ = history.Cut(b)
 	}
 	return p.Change <= max(end.Change, tx.store.born)
@@ -97,7 +82,7 @@ func (s *Store) Witness(p history.Position, source string) (lost bool, err error
 	var reported bool
 	err = s.View(func(tx *Tx) error {
 		if lost = !tx.Has(p); lost {
-			_, reported = tx.Get(epochKey(lostRow, p.Epoch))
+			_, reported = tx.Get(Key(lostTable, uint64(p.Epoch)))
 		}
 		return nil
 	})
@@ -110,7 +95,7 @@ func (s *Store) Witness(p history.Position, source string) (lost bool, err error
 		"the store was rolled back, wiped or damaged: %s remembers change %d of epoch %s, which it no longer has",
 		source, p.Change, p.Epoch))
 	return true, s.Update(func(tx *Tx) error {
-		tx.Set(epochKey(lostRow, p.Epoch), nil)
+		tx.Set(Key(lostTable, uint64(p.Epoch)), nil)
 		tx.SetDoubted(true)
 		return nil
 	})

@@ -1,14 +1,31 @@
 package kv
 
-import "github.com/fedrelay/fedrelay/internal/history"
+import (
+	"github.com/fedrelay/fedrelay/internal/history"
+	"github.com/fedrelay/fedrelay/internal/state"
+)
 
 // A mark is a store's recent position, kept in the ledger's directory. It is
 // the only thing that notices an old data directory being put back, or a log
 // that lost its tail, while no peer is in reach.
 
+// MarksSubject names the store of marks, which is the engine's own.
+const MarksSubject = "ledger/marks"
+
+const markTable = "m" // by keyed hash of a subject: a position
+
+// MarksSchema is that store's.
+var MarksSchema = NewSchema(Kind{
+	Kind: state.Kind{
+		Name: "ledger.marks", Owner: "engine", Authority: state.Rebuildable, Consistency: state.Trailing, Encryption: state.Sealed,
+		Retention: "until the store's next change", Format: 1, Needs: []state.Capability{state.Durable},
+	},
+	Tables: []string{markTable},
+})
+
 func (e *Engine) markKey(s *Store) []byte {
 	sum := e.cfg.Ring.MAC("marks").Sum([]byte(s.subject))
-	return append([]byte{'m'}, sum[:]...)
+	return append(Key(markTable), sum[:]...)
 }
 
 // Prepare creates the store of marks, which the first call of Store otherwise does.

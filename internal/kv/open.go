@@ -42,6 +42,9 @@ func (s *Store) openDB() error {
 	if err := s.load(db); err != nil {
 		return errors.Join(s.quarantine(err), db.Close())
 	}
+	if err := s.rebuild(db); err != nil {
+		return errors.Join(err, db.Close())
+	}
 	s.mu.Lock()
 	// Pebble has flushed whatever it replayed from the log.
 	s.db, s.applied, s.durable = db, s.head.Position, s.head.Position
@@ -78,7 +81,7 @@ func (s *Store) create() error {
 	var key keys.Key
 	h.Fill(key[:])
 	wrapped := s.wrapper().Seal([]byte{schemaV1}, key[:], []byte(s.subject))
-	if err = db.Set(reserved(dataKeyRow), wrapped, pebble.Sync); err == nil {
+	if err = db.Set(Key(dataKeyTable), wrapped, pebble.Sync); err == nil {
 		err = db.Flush()
 	}
 	if err = errors.Join(err, db.Close()); err != nil {
@@ -91,7 +94,7 @@ func (s *Store) wrapper() *keys.Sealer { return s.engine.cfg.Ring.Sealer("data k
 
 // load unwraps the data key and reads the head.
 func (s *Store) load(db *pebble.DB) error {
-	row, closer, err := db.Get(reserved(dataKeyRow))
+	row, closer, err := db.Get(Key(dataKeyTable))
 	if err != nil {
 		return fmt.Errorf("read its data key: %w", err)
 	}
@@ -173,7 +176,9 @@ func (s *Store) options() *pebble.Options {
 		MemTableStopWritesThreshold: 4,
 		L0StopWritesThreshold:       48,
 	}
-	o.Experimental.SpanPolicyFunc = s.fileEnd
+	o.Experimental.SpanPolicyFunc = func(start []byte) (pebble.SpanPolicy, []byte, error) {
+		return pebble.SpanPolicy{}, s.fileEnd(start), nil
+	}
 	// Sealed values do not shrink.
 	o.ApplyCompressionSettings(func() pebble.DBCompressionSettings { return pebble.DBCompressionNone })
 	o.Levels[0].FilterPolicy = bloom.FilterPolicy(10)

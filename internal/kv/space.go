@@ -2,7 +2,8 @@ package kv
 
 import (
 	"fmt"
-	"path/filepath"
+	"math"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -69,14 +70,24 @@ func (e *Engine) shortage() string {
 }
 
 // DiskBytes adds up the store's files, without opening it.
-func (s *Store) DiskBytes() int64 {
-	fs := s.engine.cfg.Host.FS
-	names, _ := fs.List(s.dir) // A store that was never created takes no space.
-	var total int64
-	for _, name := range names {
-		if info, err := fs.Stat(filepath.Join(s.dir, name)); err == nil { // Compaction may have removed it.
-			total += info.Size()
+func (s *Store) DiskBytes() int64 { return s.engine.cfg.Host.Size(s.dir) }
+
+// AddSizes adds to the sizes of kinds, by name, about what each takes in this
+// store's tables. What is only in its log so far is not counted.
+func (s *Store) AddSizes(sizes map[string]int64) error {
+	if err := s.begin(); err != nil {
+		return err
+	}
+	defer s.end()
+	for _, k := range slices.Concat(CommonKinds, s.schema.Kinds) {
+		for _, table := range k.Tables {
+			// The range includes its end, which no key of the table reaches.
+			bytes, err := s.db.EstimateDiskUsage(Key(table), Key(table, math.MaxUint64))
+			if err != nil {
+				return s.quarantine(err)
+			}
+			sizes[k.Name] += int64(bytes)
 		}
 	}
-	return total
+	return nil
 }

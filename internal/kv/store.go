@@ -20,11 +20,11 @@ import (
 type Store struct {
 	engine       *Engine
 	subject, dir string
+	schema       *Schema
 	signer       history.Signer
 	born         uint64       // this life's change numbers are above it
 	garbage      atomic.Int64 // bytes deleted since the last compaction of it all
 	written      atomic.Int64 // bytes, since the relay started
-	logBounds    atomic.Pointer[[][]byte]
 
 	// turn is held by the one transaction that may write, and to open or close
 	// the database. It is a channel because its holder may wait for the disk,

@@ -33,8 +33,11 @@ func startEngine(t *testing.T, fs vfs.FS) *Engine {
 	return e
 }
 
+// letters declares a table for each letter that a key of these tests starts with.
+var letters = NewSchema(Kind{Tables: strings.Split("abcfkl", "")})
+
 func storeOf(t *testing.T, e *Engine, name string) *Store {
-	s, err := e.Store(name, "/data/"+name)
+	s, err := e.Store(name, "/data/"+name, letters)
 	succeed(t, err)
 	return s
 }

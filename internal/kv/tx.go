@@ -14,8 +14,8 @@ import (
 // Tx is a transaction. It reads its own writes; that of a View cannot write.
 //
 // Values are sealed on the way in and bound to their key. Keys are stored as
-// they are, so they must be counters or keyed hashes, and must not start with
-// a zero byte.
+// they are, so they must be counters or keyed hashes, in a table that the
+// store's schema declares.
 //
 // Reads return no error. One that fails finds nothing, and the transaction
 // then fails as a whole, whatever its function returns.
@@ -100,6 +100,7 @@ func (tx *Tx) unseal(key, sealed []byte) ([]byte, bool) {
 
 // Set stores value at key. Neither is kept after the call.
 func (tx *Tx) Set(key, value []byte) {
+	tx.requireDeclared(key)
 	op := tx.batch.SetDeferred(len(key), len(value)+keys.SealOverhead)
 	copy(op.Key, key)
 	tx.store.sealer.Seal(op.Value[:0], value, op.Key)
@@ -107,7 +108,21 @@ func (tx *Tx) Set(key, value []byte) {
 }
 
 // SetKey stores a key with no value, for an index that only Keys reads.
-func (tx *Tx) SetKey(key []byte) { tx.Corrupt(tx.batch.Set(key, nil, nil)) }
+func (tx *Tx) SetKey(key []byte) {
+	tx.requireDeclared(key)
+	tx.Corrupt(tx.batch.Set(key, nil, nil))
+}
+
+func (tx *Tx) requireDeclared(key []byte) {
+	if tx.store.schema.KindOf(key) == nil {
+		tx.Corrupt(fmt.Errorf("key %x is in no declared table", key))
+	}
+}
+
+// MAC returns a keyed hash for one purpose in this store.
+func (tx *Tx) MAC(purpose string) *keys.MAC {
+	return tx.store.engine.cfg.Ring.MAC(purpose + " " + tx.store.subject)
+}
 
 // Delete removes key, if it is there.
 func (tx *Tx) Delete(key []byte) { tx.Corrupt(tx.batch.Delete(key, nil)) }
@@ -137,6 +152,14 @@ func (tx *Tx) Scan(from, to []byte) iter.Seq2[[]byte, []byte] {
 			}
 		}
 	}
+}
+
+// Rest is Scan to the end of a table, from a key in it or with nil from its start.
+func (tx *Tx) Rest(table string, from []byte) iter.Seq2[[]byte, []byte] {
+	if from == nil {
+		from = Key(table)
+	}
+	return tx.Scan(from, PrefixEnd(Key(table)))
 }
 
 // Keys is Scan without the values.

@@ -25,6 +25,7 @@ var allowed = map[string]string{
 	"internal/incident": "",
 	"internal/page":     "",
 	"internal/refusal":  "",
+	"internal/state":    "",
 	"internal/tomlfile": "",
 	"internal/wire":     "",
 	"relay/apiv1/...":   "relay/apiv1",
@@ -69,7 +70,7 @@ var allowed = map[string]string{
 }
 
 const (
-	basics = "config internal/certs internal/decision internal/history internal/host internal/incident internal/keys internal/refusal "
+	basics = "config internal/certs internal/decision internal/history internal/host internal/incident internal/keys internal/refusal internal/state "
 	whole  = basics + "conflict internal/node internal/setup relay/... "
 )
 
@@ -84,7 +85,7 @@ var confined = map[string]string{
 
 // pure are the packages that do no I/O, and effects what they therefore do without.
 const (
-	pure    = "conflict internal/diagnosis queue tombstones"
+	pure    = "conflict internal/diagnosis internal/state queue tombstones"
 	effects = "crypto/rand io/ioutil log/... math/rand/... net/... os/... syscall"
 )
 

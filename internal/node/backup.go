@@ -63,23 +63,15 @@ func fingerprint(ring *keys.Ring) keys.Sum { return ring.MAC("fingerprint").Sum(
 // Backup writes a backup of the relay in dir. If that runs, it fails with
 // [ErrRunning] before it writes anything, and the relay's API is the way.
 func Backup(ctx context.Context, h host.Host, dir string, out io.Writer, log *slog.Logger) error {
-	cfg, err := config.LoadSettings(h, dir)
+	s, err := OpenStopped(h, dir, log)
 	if err != nil {
 		return err
 	}
-	s, err := openStorage(h, cfg, log, nil)
-	if err != nil {
-		return err
-	}
-	return errors.Join(s.backup(ctx, out, s.storesOf), s.close())
+	return errors.Join(s.WriteBackup(ctx, out), s.Close())
 }
 
 func (a admin) Backup(ctx context.Context, _ *apiv1.BackupRequest, stream apiv1connect.AdminServiceBackupServerStream) error {
-	err := a.backup(ctx, streamWriter{stream}, func(group string) ([]*kv.Store, error) {
-		a.reloading <- struct{}{} // A reload opens stores too.
-		defer func() { <-a.reloading }()
-		return a.storesOf(group)
-	})
+	err := a.WriteBackup(ctx, streamWriter{stream})
 	if err != nil && ctx.Err() == nil && refusal.ReasonOf(err) == "" {
 		return refusal.Errorf(refusal.Unavailable, "%v", err)
 	}
@@ -95,19 +87,8 @@ func (w streamWriter) Write(b []byte) (int, error) {
 	return len(b), w.stream.Send(&apiv1.BackupResponse{Data: bytes.Clone(b)})
 }
 
-func (s *storage) storesOf(group string) (stores []*kv.Store, err error) {
-	subjects, err := s.subjects(group)
-	for _, subject := range subjects {
-		store, err := s.store(subject)
-		if err != nil {
-			return nil, err
-		}
-		stores = append(stores, store)
-	}
-	return stores, err
-}
-
-func (s *storage) backup(ctx context.Context, out io.Writer, storesOf func(group string) ([]*kv.Store, error)) error {
+// WriteBackup writes a backup to out.
+func (s *storage) WriteBackup(ctx context.Context, out io.Writer) error {
 	h, paths := s.host, s.config.Paths
 	// The files as they are now must be able to open what is in the backup.
 	if onDisk, err := keys.LoadRing(h, paths.MasterKey, paths.Keyring); err != nil {
@@ -127,7 +108,7 @@ func (s *storage) backup(ctx context.Context, out io.Writer, storesOf func(group
 		return err
 	}
 	for _, group := range storeGroups {
-		stores, err := storesOf(group)
+		stores, err := s.findStores(group)
 		if err != nil {
 			return err
 		}

@@ -49,8 +49,7 @@ type Node struct {
 	apiCertificate *certs.Pair             // nil without TLS
 	certificates   certificateWatch
 
-	// reloading is taken by holdConfig, and guards the next two.
-	reloading  chan struct{}
+	// The storage's reloading is taken by holdConfig, and guards the next two.
 	peerStores map[string]*peerstore.Store
 	closing    bool
 
@@ -64,7 +63,7 @@ func Open(h host.Host, dir string, o Options) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &Node{reloading: make(chan struct{}, 1), peerStores: map[string]*peerstore.Store{}}
+	n := &Node{peerStores: map[string]*peerstore.Store{}}
 	n.stop = sync.OnceValue(func() (err error) {
 		for _, closer := range slices.Backward(n.closers) {
 			err = errors.Join(err, closer())

@@ -36,12 +36,14 @@ type storage struct {
 	local     *localstore.Store
 	decisions *decision.Set
 	lock      io.Closer // nil if the caller holds it
+	// reloading is held to find stores, and so by one Reload at a time.
+	reloading chan struct{}
 }
 
 // newStorage starts an engine on cfg's paths, and looks at nothing there. Only
 // a relay that serves has metrics; a command gets by on less memory.
 func newStorage(h host.Host, cfg *config.Relay, ring *keys.Ring, log *slog.Logger, metrics prometheus.Registerer) *storage {
-	s := &storage{host: h, log: log, config: cfg, ring: ring, incidents: incident.NewLog(h.Now, log)}
+	s := &storage{host: h, log: log, config: cfg, ring: ring, incidents: incident.NewLog(h.Now, log), reloading: make(chan struct{}, 1)}
 	s.engine = kv.NewEngine(kv.Config{
 		Host: h, Ring: ring, Incidents: s.incidents, Log: log, Metrics: metrics, Frugal: metrics == nil,
 		Data: cfg.Paths.Data, Ledger: cfg.Paths.Ledger, MinFree: cfg.Storage.MinFree, Life: s.life,
@@ -58,6 +60,9 @@ func openStorage(h host.Host, cfg *config.Relay, log *slog.Logger, metrics prome
 }
 
 func lockStorage(h host.Host, cfg *config.Relay, log *slog.Logger, metrics prometheus.Registerer) (*storage, error) {
+	if err := admitState(cfg, kv.Pebble); err != nil {
+		return nil, err
+	}
 	ring, err := keys.LoadRing(h, cfg.Paths.MasterKey, cfg.Paths.Keyring)
 	if err != nil {
 		return nil, err
@@ -108,16 +113,6 @@ func (s *storage) openLocal() error {
 	return nil
 }
 
-// A store's subject is its path under data/, or ledger/ and its path under that.
-const (
-	localSubject     = "local"
-	peerStores       = "peers/"
-	collectionStores = "collections/"
-	ledgerStores     = "ledger/collections/"
-	ledgerRoot       = "ledger/"
-	decisionsSubject = "ledger/decisions"
-)
-
 // storeGroups hold every store that a backup does. The ledgers come last, so
 // that they have every deletion and decision that the other snapshots show.
 var storeGroups = [...]string{"", peerStores, collectionStores, ledgerStores, ledgerRoot}
@@ -130,7 +125,7 @@ func (s *storage) dir(subject string) string {
 }
 
 func (s *storage) store(subject string) (*kv.Store, error) {
-	return s.engine.Store(subject, s.dir(subject))
+	return s.engine.Store(subject, s.dir(subject), placeOf(subject).schema)
 }
 
 func (s *storage) openPeer(subject string) (*peerstore.Store, error) {
@@ -158,6 +153,40 @@ func (s *storage) subjects(group string) (subjects []string, err error) {
 		}
 	}
 	return subjects, nil
+}
+
+// storesOf returns the stores of one group. It is for a holder of reloading, or
+// for a command that has the storage to itself.
+func (s *storage) storesOf(group string) (stores []*kv.Store, err error) {
+	subjects, err := s.subjects(group)
+	for _, subject := range subjects {
+		store, err := s.store(subject)
+		if err != nil {
+			return nil, err
+		}
+		stores = append(stores, store)
+	}
+	return stores, err
+}
+
+// findStores is storesOf for anyone else.
+func (s *storage) findStores(group string) ([]*kv.Store, error) {
+	s.reloading <- struct{}{}
+	defer func() { <-s.reloading }()
+	return s.storesOf(group)
+}
+
+// allStores returns every store that is on disk, the marks last.
+func (s *storage) allStores() (all []*kv.Store, _ error) {
+	for _, group := range storeGroups {
+		stores, err := s.findStores(group)
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, stores...)
+	}
+	marks, err := s.store(kv.MarksSubject)
+	return append(all, marks), err
 }
 
 func validSubject(subject string) bool {

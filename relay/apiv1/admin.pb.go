@@ -106,10 +106,10 @@ var File_fedrelay_v1_admin_proto protoreflect.FileDescriptor
 
 const file_fedrelay_v1_admin_proto_rawDesc = "" +
 	"\n" +
-	"\x17fedrelay/v1/admin.proto\x12\vfedrelay.v1\x1a\x1dfedrelay/v1/collections.proto\x1a\x18fedrelay/v1/config.proto\x1a\x17fedrelay/v1/links.proto\x1a\x18fedrelay/v1/queues.proto\x1a\x18fedrelay/v1/status.proto\x1a\x19fedrelay/v1/tenants.proto\x1a\x17fedrelay/v1/trust.proto\"\x0f\n" +
+	"\x17fedrelay/v1/admin.proto\x12\vfedrelay.v1\x1a\x1dfedrelay/v1/collections.proto\x1a\x18fedrelay/v1/config.proto\x1a\x1bfedrelay/v1/inventory.proto\x1a\x17fedrelay/v1/links.proto\x1a\x18fedrelay/v1/queues.proto\x1a\x18fedrelay/v1/status.proto\x1a\x19fedrelay/v1/tenants.proto\x1a\x17fedrelay/v1/trust.proto\"\x0f\n" +
 	"\rBackupRequest\"$\n" +
 	"\x0eBackupResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data2\x82\x11\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data2\xd7\x11\n" +
 	"\fAdminService\x12A\n" +
 	"\x06Status\x12\x1a.fedrelay.v1.StatusRequest\x1a\x1b.fedrelay.v1.StatusResponse\x12_\n" +
 	"\x10VerifyCollection\x12$.fedrelay.v1.VerifyCollectionRequest\x1a%.fedrelay.v1.VerifyCollectionResponse\x12b\n" +
@@ -139,7 +139,8 @@ const file_fedrelay_v1_admin_proto_rawDesc = "" +
 	"\tAddTenant\x12\x1d.fedrelay.v1.AddTenantRequest\x1a\x1e.fedrelay.v1.AddTenantResponse\x12P\n" +
 	"\vListTenants\x12\x1f.fedrelay.v1.ListTenantsRequest\x1a .fedrelay.v1.ListTenantsResponse\x12S\n" +
 	"\fRotateTenant\x12 .fedrelay.v1.RotateTenantRequest\x1a!.fedrelay.v1.RotateTenantResponse\x12S\n" +
-	"\fRevokeTenant\x12 .fedrelay.v1.RevokeTenantRequest\x1a!.fedrelay.v1.RevokeTenantResponseB*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
+	"\fRevokeTenant\x12 .fedrelay.v1.RevokeTenantRequest\x1a!.fedrelay.v1.RevokeTenantResponse\x12S\n" +
+	"\fGetInventory\x12 .fedrelay.v1.GetInventoryRequest\x1a!.fedrelay.v1.GetInventoryResponseB*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
 
 var (
 	file_fedrelay_v1_admin_proto_rawDescOnce sync.Once
@@ -182,31 +183,33 @@ var file_fedrelay_v1_admin_proto_goTypes = []any{
 	(*ListTenantsRequest)(nil),        // 24: fedrelay.v1.ListTenantsRequest
 	(*RotateTenantRequest)(nil),       // 25: fedrelay.v1.RotateTenantRequest
 	(*RevokeTenantRequest)(nil),       // 26: fedrelay.v1.RevokeTenantRequest
-	(*StatusResponse)(nil),            // 27: fedrelay.v1.StatusResponse
-	(*VerifyCollectionResponse)(nil),  // 28: fedrelay.v1.VerifyCollectionResponse
-	(*RecoverCollectionResponse)(nil), // 29: fedrelay.v1.RecoverCollectionResponse
-	(*GetPeerResponse)(nil),           // 30: fedrelay.v1.GetPeerResponse
-	(*CheckPeerResponse)(nil),         // 31: fedrelay.v1.CheckPeerResponse
-	(*RetryPeerResponse)(nil),         // 32: fedrelay.v1.RetryPeerResponse
-	(*PausePeerResponse)(nil),         // 33: fedrelay.v1.PausePeerResponse
-	(*ResumePeerResponse)(nil),        // 34: fedrelay.v1.ResumePeerResponse
-	(*RevokePeerKeyResponse)(nil),     // 35: fedrelay.v1.RevokePeerKeyResponse
-	(*RotateIdentityResponse)(nil),    // 36: fedrelay.v1.RotateIdentityResponse
-	(*ReloadResponse)(nil),            // 37: fedrelay.v1.ReloadResponse
-	(*GetConfigResponse)(nil),         // 38: fedrelay.v1.GetConfigResponse
-	(*PeekQueueResponse)(nil),         // 39: fedrelay.v1.PeekQueueResponse
-	(*PurgeQueueResponse)(nil),        // 40: fedrelay.v1.PurgeQueueResponse
-	(*ListDeadLettersResponse)(nil),   // 41: fedrelay.v1.ListDeadLettersResponse
-	(*ReplayDeadLettersResponse)(nil), // 42: fedrelay.v1.ReplayDeadLettersResponse
-	(*PurgeDeadLettersResponse)(nil),  // 43: fedrelay.v1.PurgeDeadLettersResponse
-	(*RemovePeerResponse)(nil),        // 44: fedrelay.v1.RemovePeerResponse
-	(*GetCollectionResponse)(nil),     // 45: fedrelay.v1.GetCollectionResponse
-	(*RemoveCollectionResponse)(nil),  // 46: fedrelay.v1.RemoveCollectionResponse
-	(*ResolveIncidentResponse)(nil),   // 47: fedrelay.v1.ResolveIncidentResponse
-	(*AddTenantResponse)(nil),         // 48: fedrelay.v1.AddTenantResponse
-	(*ListTenantsResponse)(nil),       // 49: fedrelay.v1.ListTenantsResponse
-	(*RotateTenantResponse)(nil),      // 50: fedrelay.v1.RotateTenantResponse
-	(*RevokeTenantResponse)(nil),      // 51: fedrelay.v1.RevokeTenantResponse
+	(*GetInventoryRequest)(nil),       // 27: fedrelay.v1.GetInventoryRequest
+	(*StatusResponse)(nil),            // 28: fedrelay.v1.StatusResponse
+	(*VerifyCollectionResponse)(nil),  // 29: fedrelay.v1.VerifyCollectionResponse
+	(*RecoverCollectionResponse)(nil), // 30: fedrelay.v1.RecoverCollectionResponse
+	(*GetPeerResponse)(nil),           // 31: fedrelay.v1.GetPeerResponse
+	(*CheckPeerResponse)(nil),         // 32: fedrelay.v1.CheckPeerResponse
+	(*RetryPeerResponse)(nil),         // 33: fedrelay.v1.RetryPeerResponse
+	(*PausePeerResponse)(nil),         // 34: fedrelay.v1.PausePeerResponse
+	(*ResumePeerResponse)(nil),        // 35: fedrelay.v1.ResumePeerResponse
+	(*RevokePeerKeyResponse)(nil),     // 36: fedrelay.v1.RevokePeerKeyResponse
+	(*RotateIdentityResponse)(nil),    // 37: fedrelay.v1.RotateIdentityResponse
+	(*ReloadResponse)(nil),            // 38: fedrelay.v1.ReloadResponse
+	(*GetConfigResponse)(nil),         // 39: fedrelay.v1.GetConfigResponse
+	(*PeekQueueResponse)(nil),         // 40: fedrelay.v1.PeekQueueResponse
+	(*PurgeQueueResponse)(nil),        // 41: fedrelay.v1.PurgeQueueResponse
+	(*ListDeadLettersResponse)(nil),   // 42: fedrelay.v1.ListDeadLettersResponse
+	(*ReplayDeadLettersResponse)(nil), // 43: fedrelay.v1.ReplayDeadLettersResponse
+	(*PurgeDeadLettersResponse)(nil),  // 44: fedrelay.v1.PurgeDeadLettersResponse
+	(*RemovePeerResponse)(nil),        // 45: fedrelay.v1.RemovePeerResponse
+	(*GetCollectionResponse)(nil),     // 46: fedrelay.v1.GetCollectionResponse
+	(*RemoveCollectionResponse)(nil),  // 47: fedrelay.v1.RemoveCollectionResponse
+	(*ResolveIncidentResponse)(nil),   // 48: fedrelay.v1.ResolveIncidentResponse
+	(*AddTenantResponse)(nil),         // 49: fedrelay.v1.AddTenantResponse
+	(*ListTenantsResponse)(nil),       // 50: fedrelay.v1.ListTenantsResponse
+	(*RotateTenantResponse)(nil),      // 51: fedrelay.v1.RotateTenantResponse
+	(*RevokeTenantResponse)(nil),      // 52: fedrelay.v1.RevokeTenantResponse
+	(*GetInventoryResponse)(nil),      // 53: fedrelay.v1.GetInventoryResponse
 }
 var file_fedrelay_v1_admin_proto_depIdxs = []int32{
 	2,  // 0: fedrelay.v1.AdminService.Status:input_type -> fedrelay.v1.StatusRequest
@@ -235,34 +238,36 @@ var file_fedrelay_v1_admin_proto_depIdxs = []int32{
 	24, // 23: fedrelay.v1.AdminService.ListTenants:input_type -> fedrelay.v1.ListTenantsRequest
 	25, // 24: fedrelay.v1.AdminService.RotateTenant:input_type -> fedrelay.v1.RotateTenantRequest
 	26, // 25: fedrelay.v1.AdminService.RevokeTenant:input_type -> fedrelay.v1.RevokeTenantRequest
-	27, // 26: fedrelay.v1.AdminService.Status:output_type -> fedrelay.v1.StatusResponse
-	28, // 27: fedrelay.v1.AdminService.VerifyCollection:output_type -> fedrelay.v1.VerifyCollectionResponse
-	29, // 28: fedrelay.v1.AdminService.RecoverCollection:output_type -> fedrelay.v1.RecoverCollectionResponse
-	1,  // 29: fedrelay.v1.AdminService.Backup:output_type -> fedrelay.v1.BackupResponse
-	30, // 30: fedrelay.v1.AdminService.GetPeer:output_type -> fedrelay.v1.GetPeerResponse
-	31, // 31: fedrelay.v1.AdminService.CheckPeer:output_type -> fedrelay.v1.CheckPeerResponse
-	32, // 32: fedrelay.v1.AdminService.RetryPeer:output_type -> fedrelay.v1.RetryPeerResponse
-	33, // 33: fedrelay.v1.AdminService.PausePeer:output_type -> fedrelay.v1.PausePeerResponse
-	34, // 34: fedrelay.v1.AdminService.ResumePeer:output_type -> fedrelay.v1.ResumePeerResponse
-	35, // 35: fedrelay.v1.AdminService.RevokePeerKey:output_type -> fedrelay.v1.RevokePeerKeyResponse
-	36, // 36: fedrelay.v1.AdminService.RotateIdentity:output_type -> fedrelay.v1.RotateIdentityResponse
-	37, // 37: fedrelay.v1.AdminService.Reload:output_type -> fedrelay.v1.ReloadResponse
-	38, // 38: fedrelay.v1.AdminService.GetConfig:output_type -> fedrelay.v1.GetConfigResponse
-	39, // 39: fedrelay.v1.AdminService.PeekQueue:output_type -> fedrelay.v1.PeekQueueResponse
-	40, // 40: fedrelay.v1.AdminService.PurgeQueue:output_type -> fedrelay.v1.PurgeQueueResponse
-	41, // 41: fedrelay.v1.AdminService.ListDeadLetters:output_type -> fedrelay.v1.ListDeadLettersResponse
-	42, // 42: fedrelay.v1.AdminService.ReplayDeadLetters:output_type -> fedrelay.v1.ReplayDeadLettersResponse
-	43, // 43: fedrelay.v1.AdminService.PurgeDeadLetters:output_type -> fedrelay.v1.PurgeDeadLettersResponse
-	44, // 44: fedrelay.v1.AdminService.RemovePeer:output_type -> fedrelay.v1.RemovePeerResponse
-	45, // 45: fedrelay.v1.AdminService.GetCollection:output_type -> fedrelay.v1.GetCollectionResponse
-	46, // 46: fedrelay.v1.AdminService.RemoveCollection:output_type -> fedrelay.v1.RemoveCollectionResponse
-	47, // 47: fedrelay.v1.AdminService.ResolveIncident:output_type -> fedrelay.v1.ResolveIncidentResponse
-	48, // 48: fedrelay.v1.AdminService.AddTenant:output_type -> fedrelay.v1.AddTenantResponse
-	49, // 49: fedrelay.v1.AdminService.ListTenants:output_type -> fedrelay.v1.ListTenantsResponse
-	50, // 50: fedrelay.v1.AdminService.RotateTenant:output_type -> fedrelay.v1.RotateTenantResponse
-	51, // 51: fedrelay.v1.AdminService.RevokeTenant:output_type -> fedrelay.v1.RevokeTenantResponse
-	26, // [26:52] is the sub-list for method output_type
-	0,  // [0:26] is the sub-list for method input_type
+	27, // 26: fedrelay.v1.AdminService.GetInventory:input_type -> fedrelay.v1.GetInventoryRequest
+	28, // 27: fedrelay.v1.AdminService.Status:output_type -> fedrelay.v1.StatusResponse
+	29, // 28: fedrelay.v1.AdminService.VerifyCollection:output_type -> fedrelay.v1.VerifyCollectionResponse
+	30, // 29: fedrelay.v1.AdminService.RecoverCollection:output_type -> fedrelay.v1.RecoverCollectionResponse
+	1,  // 30: fedrelay.v1.AdminService.Backup:output_type -> fedrelay.v1.BackupResponse
+	31, // 31: fedrelay.v1.AdminService.GetPeer:output_type -> fedrelay.v1.GetPeerResponse
+	32, // 32: fedrelay.v1.AdminService.CheckPeer:output_type -> fedrelay.v1.CheckPeerResponse
+	33, // 33: fedrelay.v1.AdminService.RetryPeer:output_type -> fedrelay.v1.RetryPeerResponse
+	34, // 34: fedrelay.v1.AdminService.PausePeer:output_type -> fedrelay.v1.PausePeerResponse
+	35, // 35: fedrelay.v1.AdminService.ResumePeer:output_type -> fedrelay.v1.ResumePeerResponse
+	36, // 36: fedrelay.v1.AdminService.RevokePeerKey:output_type -> fedrelay.v1.RevokePeerKeyResponse
+	37, // 37: fedrelay.v1.AdminService.RotateIdentity:output_type -> fedrelay.v1.RotateIdentityResponse
+	38, // 38: fedrelay.v1.AdminService.Reload:output_type -> fedrelay.v1.ReloadResponse
+	39, // 39: fedrelay.v1.AdminService.GetConfig:output_type -> fedrelay.v1.GetConfigResponse
+	40, // 40: fedrelay.v1.AdminService.PeekQueue:output_type -> fedrelay.v1.PeekQueueResponse
+	41, // 41: fedrelay.v1.AdminService.PurgeQueue:output_type -> fedrelay.v1.PurgeQueueResponse
+	42, // 42: fedrelay.v1.AdminService.ListDeadLetters:output_type -> fedrelay.v1.ListDeadLettersResponse
+	43, // 43: fedrelay.v1.AdminService.ReplayDeadLetters:output_type -> fedrelay.v1.ReplayDeadLettersResponse
+	44, // 44: fedrelay.v1.AdminService.PurgeDeadLetters:output_type -> fedrelay.v1.PurgeDeadLettersResponse
+	45, // 45: fedrelay.v1.AdminService.RemovePeer:output_type -> fedrelay.v1.RemovePeerResponse
+	46, // 46: fedrelay.v1.AdminService.GetCollection:output_type -> fedrelay.v1.GetCollectionResponse
+	47, // 47: fedrelay.v1.AdminService.RemoveCollection:output_type -> fedrelay.v1.RemoveCollectionResponse
+	48, // 48: fedrelay.v1.AdminService.ResolveIncident:output_type -> fedrelay.v1.ResolveIncidentResponse
+	49, // 49: fedrelay.v1.AdminService.AddTenant:output_type -> fedrelay.v1.AddTenantResponse
+	50, // 50: fedrelay.v1.AdminService.ListTenants:output_type -> fedrelay.v1.ListTenantsResponse
+	51, // 51: fedrelay.v1.AdminService.RotateTenant:output_type -> fedrelay.v1.RotateTenantResponse
+	52, // 52: fedrelay.v1.AdminService.RevokeTenant:output_type -> fedrelay.v1.RevokeTenantResponse
+	53, // 53: fedrelay.v1.AdminService.GetInventory:output_type -> fedrelay.v1.GetInventoryResponse
+	27, // [27:54] is the sub-list for method output_type
+	0,  // [0:27] is the sub-list for method input_type
 	0,  // [0:0] is the sub-list for extension type_name
 	0,  // [0:0] is the sub-list for extension extendee
 	0,  // [0:0] is the sub-list for field type_name
@@ -275,6 +280,7 @@ func file_fedrelay_v1_admin_proto_init() {
 	}
 	file_fedrelay_v1_collections_proto_init()
 	file_fedrelay_v1_config_proto_init()
+	file_fedrelay_v1_inventory_proto_init()
 	file_fedrelay_v1_links_proto_init()
 	file_fedrelay_v1_queues_proto_init()
 	file_fedrelay_v1_status_proto_init()

@@ -6,8 +6,6 @@ import (
 	"github.com/fedrelay/fedrelay/internal/kv"
 )
 
-const decisionTable = "d" // by keyed hash of kind, subject and name
-
 // Decisions is a [decision.Store]. The ledger's has a store to itself, and its
 // mirror shares the local one.
 type Decisions struct {

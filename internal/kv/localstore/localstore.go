@@ -12,13 +12,6 @@ import (
 	"github.com/fedrelay/fedrelay/peers"
 )
 
-const (
-	incidentTable = "i" // by keyed hash of the incident's ID
-	retryTable    = "r" // by keyed hash of the domain
-	acceptsTable  = "k" // the same: what the peer knows this relay by
-	pauseTable    = "p" // the same: since when
-)
-
 // Store is an [incident.Store] and a [peers.RetryStore].
 type Store struct {
 	kv    *kv.Store

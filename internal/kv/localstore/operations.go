@@ -7,10 +7,6 @@ import (
 )
 
 const (
-	operationTable = "o" // by keyed hash of the id: number, deadline, outcome
-	orderTable     = "O" // by number: the key in operationTable
-	lastNumberRow  = "N"
-
 	// An admin call is remembered for operationWindow, or until maxOperations
 	// more have been made.
 	operationWindow = 7 * 24 * time.Hour

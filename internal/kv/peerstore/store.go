@@ -18,28 +18,6 @@ import (
 	"github.com/fedrelay/fedrelay/queue"
 )
 
-// The tables. A run's number, and with it nearly every key, comes from a
-// counter, so that Pebble is written in sequence.
-const (
-	totalsTable   = "T" // one row: totals
-	deadTable     = "D" // by number: the head of some dead letters of one run
-	deadBodyTable = "B" // by that number: their packed messages
-	purgeTable    = "P" // by hash of a purge: it has been carried out
-	lateTable     = "L" // by run: the inbox's late ids
-	cursorTable   = "C" // by keyed hash of mailbox and epoch: cursor
-	refusalTable  = "F" // by that hash, then message number: refusals in one run
-	ageTable      = "A" // by time, then the key of a cursor or of refusals
-
-	// Each box has these, after its own prefix.
-	outPrefix, inPrefix = "o", "i"
-
-	laneTable   = "l" // by lane: mailbox, number of messages
-	headTable   = "h" // by lane, then run: runHead
-	bodyTable   = "b" // by run: its packed messages
-	expiryTable = "x" // by deadline, lane and run
-	idTable     = "i" // by run: idBlock
-)
-
 // Store is a [peers.Store]. Below kv, its fields belong to whoever holds the
 // turn there: a write transaction or an Exclusive call.
 type Store struct {
@@ -82,7 +60,6 @@ func Open(h host.Host, ring *keys.Ring, incidents *incident.Log, s *kv.Store) (*
 		memos:     memos{limit: maxMemos},
 		hasher:    newHasher(ring.Key("message ids " + s.Subject())),
 	}
-	s.SetLogs(st.out.bodyTable, st.out.ids.table, st.in.bodyTable, st.in.ids.table)
 	st.out.shares = shares{}
 	exists, err := s.Exists()
 	if err != nil || !exists {

@@ -43,7 +43,7 @@ func (f *fixture) open() {
 	ring, log := keys.NewRing(keys.Key{}, h.Rand), slog.New(slog.DiscardHandler)
 	incidents := incident.NewLog(h.Now, log)
 	f.engine = kv.NewEngine(kv.Config{Host: h, Ring: ring, Incidents: incidents, Log: log, Data: "/data", Ledger: "/ledger"})
-	raw, err := f.engine.Store("peers/x", "/data/x")
+	raw, err := f.engine.Store("peers/x", "/data/x", Schema)
 	f.must(err)
 	f.Store, err = Open(h, ring, incidents, raw)
 	f.must(err)

@@ -29,10 +29,7 @@ type transaction struct {
 func (s *store) Commit(_ context.Context, fn func(replica.Tx) error) (state replica.State, err error) {
 	var grew bool
 	err = s.kv.Update(func(tx *kv.Tx) error {
-		t := &transaction{
-			store: s, tx: tx, summary: readSummary(tx),
-			usage: map[conflict.OwnerID]int64{}, digests: map[replica.Range]*replica.Parts{},
-		}
+		t := s.begin(tx)
 		state = t.summary.State
 		if err := fn(t); err != nil {
 			return err
@@ -49,17 +46,18 @@ func (s *store) Commit(_ context.Context, fn func(replica.Tx) error) (state repl
 	return state, err
 }
 
+func (s *store) begin(tx *kv.Tx) *transaction {
+	return &transaction{
+		store: s, tx: tx, summary: readSummary(tx),
+		usage: map[conflict.OwnerID]int64{}, digests: map[replica.Range]*replica.Parts{},
+	}
+}
+
 func (t *transaction) finish() {
 	if !t.dirty {
 		return
 	}
-	for owner, bytes := range t.usage {
-		t.tx.Set(t.ownerKey(usageTable, owner), t.scratch[:0].Int(bytes))
-	}
-	for r, parts := range t.digests {
-		t.scratch = encodeParts(t.scratch[:0], parts)
-		t.tx.Set(t.digestKey(r), t.scratch)
-	}
+	t.writeSums()
 	t.summary.enqueue(t.tx, t.expiry, t.now())
 	t.summary.write(t.tx)
 }
@@ -77,17 +75,15 @@ func (t *transaction) Row(id conflict.KeyID) replica.Row { return rowAt(t.tx, t.
 
 func (t *transaction) Replace(held, next replica.Row) {
 	first, change := next.Record[0], t.tx.NextChange()
-	p := pointer{change, next.Record.Live(), replica.Fingerprint(next.Record)}
 	if len(held.Record) > 0 {
 		t.tx.DeleteSized(kv.Key(feedTable, held.Change), int(replica.Size(held.Record)))
 	}
 	t.scratch = encodeRow(t.scratch[:0], next)
 	t.tx.Set(kv.Key(feedTable, change), t.scratch)
-	t.tx.Set(t.keyOf(first.ID), p.encode(t.scratch[:0]))
+	t.index(held.Record, next.Record, change)
 
 	t.summary.Head, t.dirty = t.tx.Position(), true
 	t.count(held.Record, next.Record)
-	t.digest(held.Record, first.ID, p.fingerprint)
 	t.journal(held.Record, first, change)
 	if first.Deleted && first.Key != "" {
 		t.expiry.tombstones = append(t.expiry.tombstones, change)
@@ -95,10 +91,8 @@ func (t *transaction) Replace(held, next replica.Row) {
 }
 
 func (t *transaction) count(held, next conflict.Record) {
-	s, owner := &t.summary, next[0].ID.Owner()
-	growth := replica.Size(next) - replica.Size(held)
-	t.usage[owner] = t.Usage(owner) + growth
-	s.Bytes += growth
+	s := &t.summary
+	s.Bytes += replica.Size(next) - replica.Size(held)
 	s.Traits |= replica.TraitsOf(next)
 	if held.Live() {
 		s.Records--
@@ -109,20 +103,6 @@ func (t *transaction) count(held, next conflict.Record) {
 		s.Records++
 	} else {
 		s.Tombstones++
-	}
-}
-
-func (t *transaction) digest(held conflict.Record, id conflict.KeyID, fingerprint replica.Sum) {
-	bucket, root := replica.Bucket(id), replica.Range{Owner: id.Owner()}
-	r := root.Part(root.PartOf(bucket))
-	if t.digests[r] == nil {
-		t.digests[r] = new(t.parts(t.tx, r))
-	}
-	digest := &t.digests[r][r.PartOf(bucket)]
-	digest.Sum.Toggle(replica.Fingerprint(held))
-	digest.Sum.Toggle(fingerprint)
-	if len(held) == 0 {
-		digest.Keys++
 	}
 }
 

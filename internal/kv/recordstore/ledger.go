@@ -10,12 +10,6 @@ import (
 	"github.com/fedrelay/fedrelay/tombstones"
 )
 
-// The tables of a ledger's store.
-const (
-	markTable      = "m" // one row
-	tombstoneTable = "t" // by key id
-)
-
 // ledgerStore is a [tombstones.Store].
 type ledgerStore struct {
 	kv    *kv.Store

@@ -18,19 +18,8 @@ import (
 	"github.com/fedrelay/fedrelay/tombstones"
 )
 
-// The tables of a collection's store.
-const (
-	summaryTable   = "s" // one row
-	feedTable      = "f" // by change number: a record
-	indexTable     = "k" // by owner, bucket and key id: where in the feed it is
-	digestTable    = "d" // by owner and first digit of the bucket: 16 digests
-	usageTable     = "u" // by owner: bytes
-	journalTable   = "j" // by change number: a tombstone that the ledger may lack
-	operationTable = "o" // by operation id: its results
-	expiryTable    = "x" // in order of commit: what a transaction left to forget
-	cursorTable    = "c" // by domain
-	provenTable    = "p" // by domain
-)
+// namesPurpose is that of the keyed hash of names, which a ledger shares with its collection.
+const namesPurpose = "names"
 
 // Opener opens the stores of a relay's collections.
 type Opener struct {
@@ -44,7 +33,7 @@ type Opener struct {
 // Open is [replica.Config.Open].
 func (o Opener) Open(collection string) (replica.Store, tombstones.Store, error) {
 	subject := "collections/" + collection
-	records, err := o.Engine.Store(subject, filepath.Join(o.Data, subject))
+	records, err := o.Engine.Store(subject, filepath.Join(o.Data, subject), Schema)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -52,17 +41,17 @@ func (o Opener) Open(collection string) (replica.Store, tombstones.Store, error)
 	if err != nil {
 		return nil, nil, err
 	}
-	return &store{kv: records, names: o.Ring.MAC("names " + subject), now: o.Now}, ledger, nil
+	return &store{kv: records, names: o.Ring.MAC(namesPurpose + " " + subject), now: o.Now}, ledger, nil
 }
 
 // OpenLedger opens a collection's ledger, and leaves its records alone.
 func (o Opener) OpenLedger(collection string) (tombstones.Store, error) {
 	subject := "collections/" + collection
-	ledger, err := o.Engine.Store("ledger/"+subject, filepath.Join(o.Ledger, subject))
+	ledger, err := o.Engine.Store("ledger/"+subject, filepath.Join(o.Ledger, subject), LedgerSchema)
 	if err != nil {
 		return nil, err
 	}
-	return &ledgerStore{kv: ledger, names: o.Ring.MAC("names " + subject)}, nil
+	return &ledgerStore{kv: ledger, names: o.Ring.MAC(namesPurpose + " " + subject)}, nil
 }
 
 // store is a [replica.Store].

@@ -84,6 +84,8 @@ const (
 	AdminServiceRotateTenantProcedure = "/fedrelay.v1.AdminService/RotateTenant"
 	// AdminServiceRevokeTenantProcedure is the procedure name of the AdminService's RevokeTenant RPC.
 	AdminServiceRevokeTenantProcedure = "/fedrelay.v1.AdminService/RevokeTenant"
+	// AdminServiceGetInventoryProcedure is the procedure name of the AdminService's GetInventory RPC.
+	AdminServiceGetInventoryProcedure = "/fedrelay.v1.AdminService/GetInventory"
 )
 
 var (
@@ -269,6 +271,13 @@ var (
 			Procedure:  AdminServiceRevokeTenantProcedure,
 		}
 	})
+	adminServiceGetInventorySpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("GetInventory"),
+			Procedure:  AdminServiceGetInventoryProcedure,
+		}
+	})
 )
 
 // AdminServiceClient is a client for the fedrelay.v1.AdminService service.
@@ -328,6 +337,8 @@ type AdminServiceClient interface {
 	RotateTenant(context.Context, *apiv1.RotateTenantRequest) (*apiv1.RotateTenantResponse, error)
 	// RevokeTenant ends a tenant's access for good.
 	RevokeTenant(context.Context, *apiv1.RevokeTenantRequest) (*apiv1.RevokeTenantResponse, error)
+	// GetInventory lists each kind of state and each store, and no user data.
+	GetInventory(context.Context, *apiv1.GetInventoryRequest) (*apiv1.GetInventoryResponse, error)
 }
 
 // NewAdminServiceClient constructs a client for the fedrelay.v1.AdminService service. Multiple
@@ -413,6 +424,8 @@ type AdminServiceHandler interface {
 	RotateTenant(context.Context, *apiv1.RotateTenantRequest) (*apiv1.RotateTenantResponse, error)
 	// RevokeTenant ends a tenant's access for good.
 	RevokeTenant(context.Context, *apiv1.RevokeTenantRequest) (*apiv1.RevokeTenantResponse, error)
+	// GetInventory lists each kind of state and each store, and no user data.
+	GetInventory(context.Context, *apiv1.GetInventoryRequest) (*apiv1.GetInventoryResponse, error)
 }
 
 // RegisterAdminServiceHandler registers svc as the fedrelay.v1.AdminService implementation on
@@ -446,6 +459,7 @@ func RegisterAdminServiceHandler(server *connect.Server, svc AdminServiceHandler
 		connect.Method{Spec: adminServiceListTenantsSpec(), Handler: adapter.listTenants},
 		connect.Method{Spec: adminServiceRotateTenantSpec(), Handler: adapter.rotateTenant},
 		connect.Method{Spec: adminServiceRevokeTenantSpec(), Handler: adapter.revokeTenant},
+		connect.Method{Spec: adminServiceGetInventorySpec(), Handler: adapter.getInventory},
 	)
 }
 
@@ -569,6 +583,10 @@ func (UnimplementedAdminServiceHandler) RotateTenant(context.Context, *apiv1.Rot
 
 func (UnimplementedAdminServiceHandler) RevokeTenant(context.Context, *apiv1.RevokeTenantRequest) (*apiv1.RevokeTenantResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.RevokeTenant is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) GetInventory(context.Context, *apiv1.GetInventoryRequest) (*apiv1.GetInventoryResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.GetInventory is not implemented")
 }
 
 type adminServiceClient struct {
@@ -778,6 +796,14 @@ func (c *adminServiceClient) RotateTenant(ctx context.Context, req *apiv1.Rotate
 func (c *adminServiceClient) RevokeTenant(ctx context.Context, req *apiv1.RevokeTenantRequest) (*apiv1.RevokeTenantResponse, error) {
 	var res apiv1.RevokeTenantResponse
 	if err := c.client.CallUnary(ctx, adminServiceRevokeTenantSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) GetInventory(ctx context.Context, req *apiv1.GetInventoryRequest) (*apiv1.GetInventoryResponse, error) {
+	var res apiv1.GetInventoryResponse
+	if err := c.client.CallUnary(ctx, adminServiceGetInventorySpec(), req, &res); err != nil {
 		return nil, err
 	}
 	return &res, nil
@@ -1087,6 +1113,18 @@ func (h adminServiceHandler) revokeTenant(ctx context.Context, _ connect.Spec, s
 		return err
 	}
 	res, err := h.svc.RevokeTenant(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) getInventory(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.GetInventoryRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.GetInventory(ctx, &req)
 	if err != nil {
 		return err
 	}

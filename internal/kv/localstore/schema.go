@@ -1,0 +1,40 @@
+package localstore
+
+import (
+	"github.com/fedrelay/fedrelay/internal/kv"
+	"github.com/fedrelay/fedrelay/internal/state"
+)
+
+const (
+	incidentTable = "i" // by keyed hash of the incident's ID
+	retryTable    = "r" // by keyed hash of the domain
+	pauseTable    = "p" // the same: since when
+	acceptsTable  = "k" // the same: what the peer knows this relay by
+
+	operationTable = "o" // by keyed hash of the id: number, deadline, outcome
+	orderTable     = "O" // by number: the key in operationTable
+	lastNumberRow  = "N"
+
+	decisionTable = "d" // by keyed hash of kind, subject and name
+)
+
+// Schema is that of the local store.
+var Schema = kv.NewSchema(
+	declare("local.incidents", "incidents", state.Authoritative, "until resolved", incidentTable),
+	declare("local.retries", "links", state.Ephemeral, "until the next attempt", retryTable),
+	declare("local.pauses", "links", state.Authoritative, "until resumed", pauseTable),
+	declare("local.accepted-keys", "links", state.Rebuildable, "until the next hello", acceptsTable),
+	declare("local.operations", "admin", state.Authoritative, "7 days, or 10,000 calls", operationTable, orderTable, lastNumberRow),
+	declare("local.decisions", "admin", state.Rebuildable, "for ever, as a mirror of the ledger's", decisionTable),
+)
+
+// DecisionsSchema is that of the ledger's store of decisions.
+var DecisionsSchema = kv.NewSchema(declare("ledger.decisions", "admin", state.Authoritative, "for ever", decisionTable))
+
+func declare(name, owner string, authority state.Authority, retention string, tables ...string) kv.Kind {
+	return kv.Kind{Tables: tables, Kind: state.Kind{
+		Name: name, Owner: owner, Authority: authority, Consistency: state.Synced, Encryption: state.Sealed,
+		Retention: retention, BackedUp: authority != state.Ephemeral, Format: 1,
+		Needs: []state.Capability{state.Durable, state.Atomic, state.Ordered},
+	}}
+}

@@ -1,0 +1,119 @@
+package kv
+
+import (
+	"bytes"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/fedrelay/fedrelay/internal/state"
+)
+
+// Pebble describes this engine.
+var Pebble = state.Engine{Name: "pebble", Offers: []state.Capability{state.Durable, state.Atomic, state.Ordered, state.Snapshot}}
+
+// Kind is a kind of state, and how this engine keeps it.
+type Kind struct {
+	state.Kind
+	// Tables are the prefixes of its keys.
+	Tables []string
+	// Log is for large tables that are written at one end and deleted at the
+	// other. They get files of their own, which then overlap no others, so that
+	// Pebble moves them down its levels where it would otherwise rewrite them.
+	Log bool
+	// Rebuild is for a derived kind. It writes a bounded part of the tables, which
+	// were empty when from was nil, and returns where to go on, or nil at the end.
+	Rebuild func(tx *Tx, from []byte) (next []byte)
+}
+
+// Schema is all that one sort of store may hold. The engine writes no other key.
+type Schema struct {
+	// Kinds are the store's own. Every store holds [CommonKinds] too.
+	Kinds []Kind
+
+	tables    [256][]table // by first byte
+	logBounds [][]byte
+}
+
+type table struct {
+	prefix []byte
+	kind   *Kind
+}
+
+// NewSchema is for a package's variable. It panics if tables overlap, or if a
+// kind is derived and cannot be rebuilt.
+func NewSchema(kinds ...Kind) *Schema {
+	s, all := &Schema{Kinds: kinds}, slices.Concat(CommonKinds, kinds)
+	for i := range all {
+		k := &all[i]
+		if (k.Authority == state.Derived) != (k.Rebuild != nil) {
+			panic(fmt.Sprintf("%s must have a Rebuild if it is derived, and only then", k.Name))
+		}
+		for _, prefix := range k.Tables {
+			for _, t := range s.tables[prefix[0]] {
+				if strings.HasPrefix(prefix, string(t.prefix)) || bytes.HasPrefix(t.prefix, Key(prefix)) {
+					panic(fmt.Sprintf("the table %q of %s overlaps one of %s", prefix, k.Name, t.kind.Name))
+				}
+			}
+			s.tables[prefix[0]] = append(s.tables[prefix[0]], table{Key(prefix), k})
+			if k.Log {
+				s.logBounds = append(s.logBounds, Key(prefix), PrefixEnd(Key(prefix)))
+			}
+		}
+	}
+	slices.SortFunc(s.logBounds, bytes.Compare)
+	return s
+}
+
+// KindOf returns the kind that a key belongs to, or nil if it is undeclared.
+func (s *Schema) KindOf(key []byte) *Kind {
+	if len(key) > 0 {
+		for _, t := range s.tables[key[0]] {
+			if bytes.HasPrefix(key, t.prefix) {
+				return t.kind
+			}
+		}
+	}
+	return nil
+}
+
+// The engine's own tables, in every store.
+const (
+	dataKeyTable = "\x00k" // one row: schema version, wrapped data key
+	headTable    = "\x00h" // one row: head
+	endedTable   = "\x00e" // by epoch: the last position of an earlier epoch
+	lostTable    = "\x00l" // by epoch: its loss has been reported
+	staleTable   = "\x00s" // by name: a derived kind that is to be rebuilt
+)
+
+// CommonKinds are in every store.
+var CommonKinds = []Kind{{
+	Kind: state.Kind{
+		Name: "store.key", Owner: "engine", Authority: state.Authoritative, Consistency: state.Synced, Encryption: state.Wrapped,
+		Retention: "as long as its store; a restore makes a new one", Format: 1, Needs: []state.Capability{state.Durable},
+	},
+	Tables: []string{dataKeyTable},
+}, {
+	Kind: state.Kind{
+		Name: "store.history", Owner: "engine", Authority: state.Authoritative, Consistency: state.Synced, Encryption: state.Sealed,
+		Retention: "as long as its store", BackedUp: true, Format: 1, Needs: []state.Capability{state.Durable, state.Atomic},
+	},
+	Tables: []string{headTable, endedTable, lostTable},
+}, {
+	Kind: state.Kind{
+		Name: "store.rebuilds", Owner: "engine", Authority: state.Ephemeral, Consistency: state.Synced, Encryption: state.KeysOnly,
+		Retention: "until the derived state is rebuilt", Format: 1, Needs: []state.Capability{state.Durable, state.Atomic},
+	},
+	Tables: []string{staleTable},
+}}
+
+// fileEnd says where a file that starts at key must end: see [Kind.Log]. A store
+// that takes in little is better off with few files.
+func (s *Store) fileEnd(key []byte) []byte {
+	bounds := s.schema.logBounds
+	i := slices.IndexFunc(bounds, func(bound []byte) bool { return bytes.Compare(bound, key) > 0 })
+	if i < 0 || s.written.Load() < memTableBytes/2 {
+		return nil
+	}
+	return bounds[i]
+}

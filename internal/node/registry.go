@@ -1,0 +1,94 @@
+package node
+
+import (
+	"errors"
+	"path/filepath"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/kv"
+	"github.com/fedrelay/fedrelay/internal/kv/localstore"
+	"github.com/fedrelay/fedrelay/internal/kv/peerstore"
+	"github.com/fedrelay/fedrelay/internal/kv/recordstore"
+	"github.com/fedrelay/fedrelay/internal/state"
+)
+
+// A store's subject is its path under data/, or ledger/ and its path under that.
+const (
+	localSubject     = "local"
+	peerStores       = "peers/"
+	collectionStores = "collections/"
+	ledgerStores     = "ledger/collections/"
+	ledgerRoot       = "ledger/"
+	decisionsSubject = "ledger/decisions"
+)
+
+// A place is one store, or with a final slash the stores of a directory.
+type place struct {
+	name   string
+	schema *kv.Schema
+}
+
+// places are all the stores that a relay has. With fileKinds they are its
+// registry of state.
+var places = [...]place{
+	{peerStores, peerstore.Schema},
+	{collectionStores, recordstore.Schema},
+	{localSubject, localstore.Schema},
+	{ledgerStores, recordstore.LedgerSchema},
+	{decisionsSubject, localstore.DecisionsSchema},
+	{kv.MarksSubject, kv.MarksSchema},
+}
+
+// placeOf returns the zero place for a subject that no store can have.
+func placeOf(subject string) place {
+	group, _ := filepath.Split(subject)
+	for _, p := range places {
+		if p.name == subject || p.name == group {
+			return p
+		}
+	}
+	return place{}
+}
+
+// files is the engine of what is in no store.
+var files = state.Engine{Name: "files", Offers: []state.Capability{state.Durable}}
+
+// A fileKind is state that is kept in plain files, or in directories of them.
+type fileKind struct {
+	state.Kind
+	paths []string
+}
+
+func fileKinds(cfg *config.Relay) []fileKind {
+	declare := func(name, owner string, encryption state.Encryption, retention string, backedUp bool, paths ...string) fileKind {
+		return fileKind{paths: paths, Kind: state.Kind{
+			Name: name, Owner: owner, Authority: state.Authoritative, Consistency: state.Replaced, Encryption: encryption,
+			Retention: retention, BackedUp: backedUp, Format: 1, Needs: []state.Capability{state.Durable},
+		}}
+	}
+	in, paths := func(name string) string { return filepath.Join(cfg.Dir, name) }, cfg.Paths
+	return []fileKind{
+		declare("config", "operator", state.Clear, "until removed", true, in(settingsFile), in("peers"), in("collections")),
+		declare("keys.master", "keys", state.Clear, "until rotated", false, paths.MasterKey),
+		declare("keys.keyring", "keys", state.Wrapped, "for ever", true, paths.Keyring),
+		declare("keys.identity", "keys", state.Clear, "until rotated", true, paths.IdentityKey),
+		declare("keys.admin-token", "keys", state.Clear, "until replaced", true, paths.AdminToken),
+		declare("ledger.restored", "records", state.Clear, "until every collection has begun to recover", false, filepath.Join(paths.Ledger, restoredFile)),
+	}
+}
+
+// admitState refuses an engine that cannot keep all that it would be given.
+func admitState(cfg *config.Relay, stores state.Engine) (err error) {
+	for _, k := range kv.CommonKinds {
+		err = errors.Join(err, stores.Admit(k.Kind))
+	}
+	for _, p := range places {
+		for _, k := range p.schema.Kinds {
+			err = errors.Join(err, stores.Admit(k.Kind))
+		}
+	}
+	for _, k := range fileKinds(cfg) {
+		err = errors.Join(err, files.Admit(k.Kind))
+	}
+	return err
+}
