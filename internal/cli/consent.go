@@ -30,6 +30,9 @@ func yesFlag(cmd *cobra.Command, yes *bool) {
 // stop, and fails unless --yes was given or a person at a terminal agrees.
 func (a *app) consent(ctx context.Context, yes bool, format string, args ...any) error {
 	what := fmt.Sprintf(format, args...)
+	if a.remote.api != "" { // It may have come from a FEDRELAY_API that was forgotten.
+		what = "at " + a.remote.api + ", " + what
+	}
 	if yes {
 		a.note("%s", what)
 		return nil

@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
 
@@ -73,7 +74,9 @@ such as a full disk, stays and makes it exit 1; it ends by itself with its cause
 				return usagef("name both a kind and a subject, as \"fedrelay incident list\" shows them")
 			}
 			res, err := call(ctx, s, s.api.ResolveIncident, &req)
-			if err != nil {
+			if reasonOf(err) == refusal.NotFound && len(args) == 1 {
+				return fmt.Errorf("%w\n%q was taken for an id; a kind needs its subject after it", err, args[0])
+			} else if err != nil {
 				return err
 			}
 			var text strings.Builder

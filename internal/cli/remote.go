@@ -5,6 +5,7 @@ import (
 	"crypto/x509"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"slices"
 	"strings"
@@ -69,7 +70,11 @@ func (a *app) chooseRelay(cmd *cobra.Command) error {
 // chosenToken returns the token that was asked for, or "" if none was.
 func (a *app) chosenToken() (string, error) {
 	if a.remote.tokenFile != "" {
-		return keys.LoadToken(a.host, a.remote.tokenFile)
+		token, err := keys.LoadToken(a.host, a.remote.tokenFile)
+		if unread, ok := errors.AsType[*fs.PathError](err); ok { // The advice in err is for the relay's own token.
+			return "", fmt.Errorf(`--token-file: %w; name a file that holds what "fedrelay tenant add" printed`, unread)
+		}
+		return token, err
 	}
 	if strings.ContainsFunc(a.remote.token, func(r rune) bool { return r <= ' ' || r > '~' }) {
 		return "", usagef("FEDRELAY_TOKEN must hold one token, and nothing else")

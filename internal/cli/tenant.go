@@ -4,10 +4,8 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"io"
 	"strconv"
 	"strings"
-	"text/tabwriter"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -100,35 +98,26 @@ func (a *app) tenantList() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			if len(res.GetTenants()) == 0 {
-				return a.print(toObject(res), "There are no tenants; add one with \"fedrelay tenant add\".\n")
-			}
-			return a.print(toObject(res), "%s", tenantTable(res.GetTenants()))
+			return printAll(a, res.GetTenants(), `There are no tenants; add one with "fedrelay tenant add".`,
+				row("TENANT", "ROLE", "SEND", "FETCH", "READ", "WRITE", "QUOTA", "CHANGED"), tenantRow)
 		}),
 	}
 	cmd.Flags().BoolVar(&req.IncludeRevoked, "all", false, "list the revoked ones too")
 	return cmd
 }
 
-func tenantTable(tenants []*apiv1.Tenant) string {
-	var text strings.Builder
-	w := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
-	list := func(names []string) string { return cmp.Or(strings.Join(names, ","), "-") }
-	_, _ = io.WriteString(w, row("TENANT", "ROLE", "SEND", "FETCH", "READ", "WRITE", "QUOTA", "CHANGED"))
-	for _, t := range tenants {
-		g := t.GetGrants()
-		role, quota := g.GetRole(), "-"
-		if t.GetRevoked() {
-			role = "revoked"
-		}
-		if g.GetQuotaPercent() > 0 {
-			quota = fmt.Sprint(g.GetQuotaPercent(), "%")
-		}
-		_, _ = io.WriteString(w, row(t.GetName(), role, list(g.GetSend()), list(g.GetFetch()), list(g.GetRead()), list(g.GetWrite()),
-			quota, t.GetChangedAt().AsTime().Format(time.RFC3339)))
+func tenantRow(t *apiv1.Tenant) string {
+	g := t.GetGrants()
+	role, quota := g.GetRole(), "-"
+	if t.GetRevoked() {
+		role = "revoked"
 	}
-	_ = w.Flush() // Nothing fails in memory.
-	return text.String()
+	if g.GetQuotaPercent() > 0 {
+		quota = fmt.Sprint(g.GetQuotaPercent(), "%")
+	}
+	list := func(names []string) string { return cmp.Or(strings.Join(names, ","), "-") }
+	return row(t.GetName(), role, list(g.GetSend()), list(g.GetFetch()), list(g.GetRead()), list(g.GetWrite()),
+		quota, t.GetChangedAt().AsTime().Format(time.RFC3339))
 }
 
 func (a *app) tenantRotate() *cobra.Command {

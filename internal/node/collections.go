@@ -7,6 +7,7 @@ import (
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/server"
 	"github.com/fedrelay/fedrelay/internal/setup"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 	"github.com/fedrelay/fedrelay/tombstones"
@@ -48,7 +49,7 @@ func (a admin) RemoveCollection(ctx context.Context, req *apiv1.RemoveCollection
 	if err := a.records.Remove(name, func() error { return a.wipeCollection(context.WithoutCancel(ctx), name) }); err != nil {
 		return nil, err
 	}
-	a.log.Info("collection removed", "collection", name, "records", res.GetRecords())
+	a.log.Info("collection removed", "collection", name, "records", res.GetRecords(), "by", server.Caller(ctx))
 	return res, a.incidents.Forget(collectionStores + name)
 }
 

@@ -9,10 +9,11 @@ import (
 
 	"github.com/fedrelay/fedrelay/internal/incident"
 	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/server"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
 
-func (a admin) ResolveIncident(_ context.Context, req *apiv1.ResolveIncidentRequest) (*apiv1.ResolveIncidentResponse, error) {
+func (a admin) ResolveIncident(ctx context.Context, req *apiv1.ResolveIncidentRequest) (*apiv1.ResolveIncidentResponse, error) {
 	id, kind, subject := strings.ToLower(req.GetId()), incident.Kind(strings.ToLower(req.GetKind())), req.GetSubject()
 	if (id == "") == (kind == "" && subject == "") {
 		return nil, refusal.Errorf(refusal.Invalid, "give either an id, or a kind, a subject or both")
@@ -28,6 +29,7 @@ func (a admin) ResolveIncident(_ context.Context, req *apiv1.ResolveIncidentRequ
 	}
 	res := new(apiv1.ResolveIncidentResponse)
 	for _, in := range resolved {
+		a.log.Info("incident resolved", "kind", in.Kind, "subject", in.Subject, "by", server.Caller(ctx))
 		res.Resolved = append(res.Resolved, incidentToAPI(in))
 	}
 	for _, in := range persisting {

@@ -14,6 +14,7 @@ import (
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/decision"
 	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/server"
 	"github.com/fedrelay/fedrelay/peers"
 	"github.com/fedrelay/fedrelay/queue"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
@@ -80,7 +81,7 @@ func (a admin) ReplayDeadLetters(ctx context.Context, req *apiv1.ReplayDeadLette
 		return nil, err
 	}
 	r, err := p.Replay(ctx, f, ttl)
-	a.log.Info("dead letters replayed", "peer", p.Domain(), "messages", r.Moved.Messages, "left", r.Left.Messages)
+	a.log.Info("dead letters replayed", "peer", p.Domain(), "messages", r.Moved.Messages, "left", r.Left.Messages, "by", server.Caller(ctx))
 	return &apiv1.ReplayDeadLettersResponse{Replayed: uint64(r.Moved.Messages), Left: uint64(r.Left.Messages), Reason: string(r.Why)}, err
 }
 
@@ -122,7 +123,7 @@ func (a admin) purge(ctx context.Context, req purgeRequest, dead bool) (t queue.
 		_, _, err := a.decisions.Record(decision.Fact{Kind: purged, Subject: p.Domain(), Name: hex.EncodeToString(sum[:16]), Detail: purge})
 		return err
 	})
-	a.log.Info("purged", "peer", p.Domain(), "dead_letters", dead, "messages", t.Messages)
+	a.log.Info("purged", "peer", p.Domain(), "dead_letters", dead, "messages", t.Messages, "by", server.Caller(ctx))
 	return t, nil, err
 }
 

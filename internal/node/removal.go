@@ -14,6 +14,7 @@ import (
 	"github.com/fedrelay/fedrelay/internal/decision"
 	"github.com/fedrelay/fedrelay/internal/incident"
 	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/server"
 	"github.com/fedrelay/fedrelay/internal/setup"
 	"github.com/fedrelay/fedrelay/peers"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
@@ -85,7 +86,7 @@ func (s *storage) noteIgnored(domain string) {
 
 // RemovePeer takes a peer that has been removed already for an empty one, and
 // only tries its file again.
-func (a admin) RemovePeer(_ context.Context, req *apiv1.RemovePeerRequest) (*apiv1.RemovePeerResponse, error) {
+func (a admin) RemovePeer(ctx context.Context, req *apiv1.RemovePeerRequest) (*apiv1.RemovePeerResponse, error) {
 	domain, err := config.ParseDomain(req.GetDomain())
 	if err != nil {
 		return nil, refusal.Errorf(refusal.Invalid, "%v", err)
@@ -112,7 +113,8 @@ func (a admin) RemovePeer(_ context.Context, req *apiv1.RemovePeerRequest) (*api
 	if req.GetDryRun() {
 		return res, nil
 	}
-	a.log.Info("peer removed", "peer", domain, "queued", res.GetQueued(), "inbox", res.GetInbox(), "dead_letters", res.GetDeadLetters())
+	a.log.Info("peer removed", "peer", domain, "queued", res.GetQueued(), "inbox", res.GetInbox(),
+		"dead_letters", res.GetDeadLetters(), "by", server.Caller(ctx))
 	tidied := errors.Join(a.forgetLink(domain), a.incidents.Forget(subject))
 	if err := setup.RemovePeer(a.host, a.config.Dir, domain); err != nil {
 		res.FileError = err.Error()
