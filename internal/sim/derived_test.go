@@ -51,6 +51,8 @@ func rowsOfKind(w *World, s *kv.Store, k kv.Kind) map[string]string {
 func TestEachKindOfDerivedStateIsRebuilt(t *testing.T) {
 	Run(t, func(w *World) {
 		a, b := duo(w)
+		terms{writers: relays(a, b)}.share()
+		w.Start()
 		a.putAll(numbered("key", 5000), "value") // More than one step's worth.
 		a.write(deleteOf("key7"), putOf("key8", "another"))
 		b.send(a, "box", "1", "2")
