@@ -22,12 +22,10 @@ const maxKeys = 16
 // ParseCard reads a card, in TOML or JSON; errors call it name. Whatever else
 // the text holds is left out, as a peer has no say in the limits that are set
 // on it, nor in which authorities are trusted.
-func ParseCard(name string, text []byte) (_ Card, err error) {
-	f := tomlfile.ParseJSON(name, text)
-	if f == nil {
-		if f, err = tomlfile.Parse(name, text); err != nil {
-			return Card{}, err
-		}
+func ParseCard(name string, text []byte) (Card, error) {
+	f, err := tomlfile.ParseAny(name, text)
+	if err != nil {
+		return Card{}, err
 	}
 	var p Peer
 	f.Pick(p.cardFields())

@@ -97,12 +97,20 @@ func TestNamesAsPeopleWriteThem(t *testing.T) {
 	}
 }
 
+func TestTimesAsPeopleWriteThem(t *testing.T) {
+	for _, spelled := range []string{`"2027-01-02T03:04:05Z"`, `"2027-01-02 04:04:05+01:00"`, `2027-01-02T03:04:05Z`} {
+		same(t, mustLoad(t, files{peerFile: peer() + "added = " + spelled}).Peers["b.example"].Added.Unix(), int64(1798859045))
+	}
+}
+
 func TestCardMayBeJSON(t *testing.T) {
 	card, err := config.ParseCard("card", []byte("\ufeff"+`{"addresses":["b.example"],"domain":"b.example","keys":["`+config.FormatKey(key(1))+`"]}`))
 	must(t, err)
 	same(t, []string{card.Domain, card.Addresses[0], string(card.Keys[0])}, []string{"b.example", "b.example:7443", string(key(1))})
 	_, err = config.ParseCard("card", []byte(`{"domain":"b.example","ca":"system"}`))
 	wantLines(t, err, "card: keys: is missing")
+	_, err = config.ParseCard("card", []byte(`{"domain":"b.example",}`))
+	wantLines(t, err, "card: is not valid JSON")
 }
 
 func must(t *testing.T, err error) {

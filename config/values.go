@@ -198,7 +198,7 @@ func instant(to *time.Time) tomlfile.Field {
 		Set: func(value any) error {
 			t, ok := value.(time.Time)
 			if s, isText := value.(string); isText {
-				ok = s == "" || t.UnmarshalText([]byte(s)) == nil
+				ok = s == "" || t.UnmarshalText([]byte(strings.Replace(s, " ", "T", 1))) == nil
 			}
 			if *to = t.UTC(); !ok {
 				return errors.New(`is not a time; write one such as "2027-01-02T03:04:05Z"`)

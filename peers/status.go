@@ -117,7 +117,7 @@ func (s *shipper) describe(status *apiv1.PeerStatus) {
 func (p *Peer) Describe() *apiv1.GetPeerResponse {
 	cfg := p.Config()
 	res := &apiv1.GetPeerResponse{
-		Addresses: cfg.Addresses, OutboundLimit: rateToAPI(cfg.Outbound), InboundLimit: rateToAPI(cfg.Inbound.Rate),
+		Addresses: cfg.Addresses, Ca: cfg.CA, OutboundLimit: rateToAPI(cfg.Outbound), InboundLimit: rateToAPI(cfg.Inbound.Rate),
 	}
 	for _, key := range cfg.Keys {
 		res.Keys = append(res.Keys, config.FormatKey(key))

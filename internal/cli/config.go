@@ -123,6 +123,9 @@ configuration stays in force. SIGHUP does the same.`,
 			if len(res.GetNeedsRestart()) > 0 {
 				text += "Needs a restart:\n" + formatChanges(res.GetNeedsRestart())
 			}
+			for _, domain := range res.GetIgnoredPeers() {
+				a.note(`warning: the file of %s is ignored, as it is from before that peer was removed; "fedrelay status" has the fix`, domain)
+			}
 			return a.print(result, "%s", text)
 		}),
 	}

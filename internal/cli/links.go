@@ -81,7 +81,11 @@ func (w sheet) peer(peer *apiv1.GetPeerResponse) {
 	line("Health", "%s", p.GetHealth())
 	line("State", "%s", p.GetState())
 	line("Addresses", "%s", cmp.Or(strings.Join(peer.GetAddresses(), ", "), "none, so it has to dial"))
-	line("Keys", "%s", cmp.Or(strings.Join(peer.GetKeys(), ", "), "none"))
+	if ca := peer.GetCa(); ca != "" {
+		line("Authority", "%s", ca)
+	} else {
+		line("Keys", "%s", cmp.Or(strings.Join(peer.GetKeys(), ", "), "none"))
+	}
 	if !p.GetLinked() {
 		line("Link", "none for %s", span(w.now.Sub(p.GetSince().AsTime())))
 	}

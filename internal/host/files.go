@@ -59,6 +59,9 @@ func (h Host) Rewrite(path string, data []byte) error {
 			return err
 		}
 	}
+	if info.Mode()&0o004 != 0 && os.Geteuid() != 0 {
+		owner = nil // Only root can give a file away, and anyone can read this one.
+	}
 	return h.writeFile(path, data, info.Mode().Perm(), owner)
 }
 

@@ -25,6 +25,8 @@ type inForce struct {
 	credentials peers.Credentials
 	// waiting is what the files said that takes a restart.
 	waiting []config.Change
+	// ignored are the peers whose files outlived their removal.
+	ignored []string
 	// refused is set from a reload that failed until one succeeds.
 	refused *apiv1.Problem
 }
@@ -70,7 +72,7 @@ func (n *Node) reload() (*apiv1.ReloadResponse, error) {
 	if len(next.waiting) > 0 {
 		n.log.Warn("some changes need a restart", "changed", namesOf(next.waiting))
 	}
-	return &apiv1.ReloadResponse{Changes: changesToAPI(changes), NeedsRestart: changesToAPI(next.waiting)}, nil
+	return &apiv1.ReloadResponse{Changes: changesToAPI(changes), NeedsRestart: changesToAPI(next.waiting), IgnoredPeers: next.ignored}, nil
 }
 
 // readFiles puts nothing in force.
@@ -83,7 +85,7 @@ func (n *Node) readFiles(old *inForce) (next *inForce, changes []config.Change, 
 		return nil, nil, fmt.Errorf("%s: domain: is now %s, and this relay runs as %s; change it back",
 			next.config.Origin(config.Name{Subject: "relay", Key: "domain"}), domain, n.config.Domain)
 	}
-	n.omitRemoved(next.config)
+	next.ignored = n.omitRemoved(next.config)
 	changes, next.waiting = next.config.Succeed(old.config)
 	if next.credentials, err = loadCredentials(n.host, next.config, n.isRetired); err != nil {
 		return nil, nil, err

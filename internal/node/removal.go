@@ -58,7 +58,7 @@ func (s *storage) forgetLink(domain string) error {
 
 // omitRemoved takes the peers out of cfg whose files are from before their
 // removal, and keeps an incident open for each such file.
-func (s *storage) omitRemoved(cfg *config.Relay) {
+func (s *storage) omitRemoved(cfg *config.Relay) (ignored []string) {
 	latest := map[string]time.Time{}
 	for _, fact := range s.decisions.All(peerRemoved) {
 		latest[fact.Subject] = fact.Time
@@ -67,10 +67,13 @@ func (s *storage) omitRemoved(cfg *config.Relay) {
 		if p, ok := cfg.Peers[domain]; ok && p.Added.Before(removed) {
 			delete(cfg.Peers, domain)
 			s.noteIgnored(domain)
+			ignored = append(ignored, domain)
 		} else {
 			s.incidents.Clear(ignoredFile(domain))
 		}
 	}
+	slices.Sort(ignored)
+	return ignored
 }
 
 func ignoredFile(domain string) incident.ID {

@@ -42,7 +42,8 @@ func FormatKeys(card config.Card) []string {
 }
 
 // AddPeer writes the peer file for a card, and returns its path. If replace is
-// set and there is a file already, it changes only what a card holds.
+// set and there is a file already, it changes only what a card holds, and
+// pins no key for a peer that is known by its certificate.
 func AddPeer(h host.Host, dir string, card config.Card, replace bool) (path string, err error) {
 	if card.Domain, err = config.ParseDomain(card.Domain); err != nil {
 		return "", err
@@ -72,12 +73,11 @@ func AddPeer(h host.Host, dir string, card config.Card, replace bool) (path stri
 	if err != nil {
 		return "", err
 	}
-	return path, write(h, dir, path, f.With(map[string]string{
-		"domain":    strconv.Quote(card.Domain),
-		"addresses": List(card.Addresses),
-		"keys":      List(FormatKeys(card)),
-		"added":     added,
-	}))
+	values := map[string]string{"domain": strconv.Quote(card.Domain), "addresses": List(card.Addresses), "added": added}
+	if !f.Has("ca") {
+		values["keys"] = List(FormatKeys(card))
+	}
+	return path, write(h, dir, path, f.With(values))
 }
 
 func requireUnrevoked(h host.Host, dir string, card config.Card) error {

@@ -28,6 +28,9 @@ func write(h host.Host, dir, path string, text []byte) error {
 	if _, err := Preview(h, dir, path, text); err != nil {
 		return errors.Join(err, errors.New("nothing was written"))
 	}
+	if err := h.Rewrite(path, text); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
 	if err := h.MkdirAll(filepath.Dir(path), DirMode); err != nil {
 		return err
 	}

@@ -21,6 +21,9 @@ func Parse(path string, text []byte) (*File, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w; save it as UTF-8", path, err)
 	}
+	if bytes.ContainsRune(text, '\r') && !bytes.ContainsRune(text, '\n') {
+		return nil, fmt.Errorf("%s: its lines end in CR alone; save it with LF or CRLF", path)
+	}
 	f := &File{path: path, text: text, places: map[string]place{}}
 	for {
 		f.root = nil
@@ -43,13 +46,17 @@ func Parse(path string, text []byte) (*File, error) {
 	return f, f.Err()
 }
 
-// ParseJSON is Parse for a JSON object. It returns nil for any other text.
-func ParseJSON(path string, text []byte) *File {
-	f := &File{path: path}
-	if text, err := toUTF8(text); err != nil || json.Unmarshal(text, &f.root) != nil {
-		return nil
+// ParseAny is Parse for a text that may be a JSON object instead.
+func ParseAny(path string, text []byte) (*File, error) {
+	decoded, err := toUTF8(text)
+	if err != nil || !bytes.HasPrefix(bytes.TrimSpace(decoded), []byte("{")) {
+		return Parse(path, text)
 	}
-	return f
+	f := &File{path: path}
+	if err := json.Unmarshal(decoded, &f.root); err != nil {
+		return nil, fmt.Errorf("%s: is not valid JSON (%w); copy it again, whole and unchanged", path, err)
+	}
+	return f, nil
 }
 
 func toUTF8(text []byte) ([]byte, error) {
@@ -88,6 +95,10 @@ func (f *File) syntaxError(syntax *toml.DecodeError, number int, line []byte) er
 	where := fmt.Sprintf("%s:%d", f.path, number)
 	if key, _, ok := bytes.Cut(line, []byte(" =")); ok {
 		where += ": " + spell(string(bytes.TrimSpace(key)))
+	}
+	// go-toml would name its first byte, as a letter that is nowhere to be seen.
+	if _, column := syntax.Position(); bytes.HasPrefix(line[min(column-1, len(line)):], []byte("\u00a0")) {
+		return fmt.Errorf("%s: has a no-break space, as text from a chat or a web page may; type a plain space there", where)
 	}
 	return fmt.Errorf(`%s: %s; write each key once, as key = value, with text, sizes and durations in "straight quotes"`,
 		where, strings.TrimPrefix(syntax.Error(), "toml: "))

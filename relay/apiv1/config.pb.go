@@ -70,7 +70,9 @@ type ReloadResponse struct {
 	// What is now in force, and was not before.
 	Changes []*ConfigChange `protobuf:"bytes,1,rep,name=changes,proto3" json:"changes,omitempty"`
 	// What the files say, and only a restart applies.
-	NeedsRestart  []*ConfigChange `protobuf:"bytes,2,rep,name=needs_restart,json=needsRestart,proto3" json:"needs_restart,omitempty"`
+	NeedsRestart []*ConfigChange `protobuf:"bytes,2,rep,name=needs_restart,json=needsRestart,proto3" json:"needs_restart,omitempty"`
+	// The peers whose files do not count, as they are from before a RemovePeer.
+	IgnoredPeers  []string `protobuf:"bytes,3,rep,name=ignored_peers,json=ignoredPeers,proto3" json:"ignored_peers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -115,6 +117,13 @@ func (x *ReloadResponse) GetChanges() []*ConfigChange {
 func (x *ReloadResponse) GetNeedsRestart() []*ConfigChange {
 	if x != nil {
 		return x.NeedsRestart
+	}
+	return nil
+}
+
+func (x *ReloadResponse) GetIgnoredPeers() []string {
+	if x != nil {
+		return x.IgnoredPeers
 	}
 	return nil
 }
@@ -359,10 +368,11 @@ const file_fedrelay_v1_config_proto_rawDesc = "" +
 	"\n" +
 	"\x18fedrelay/v1/config.proto\x12\vfedrelay.v1\"2\n" +
 	"\rReloadRequest\x12!\n" +
-	"\foperation_id\x18\x01 \x01(\tR\voperationId\"\x85\x01\n" +
+	"\foperation_id\x18\x01 \x01(\tR\voperationId\"\xaa\x01\n" +
 	"\x0eReloadResponse\x123\n" +
 	"\achanges\x18\x01 \x03(\v2\x19.fedrelay.v1.ConfigChangeR\achanges\x12>\n" +
-	"\rneeds_restart\x18\x02 \x03(\v2\x19.fedrelay.v1.ConfigChangeR\fneedsRestart\"^\n" +
+	"\rneeds_restart\x18\x02 \x03(\v2\x19.fedrelay.v1.ConfigChangeR\fneedsRestart\x12#\n" +
+	"\rignored_peers\x18\x03 \x03(\tR\fignoredPeers\"^\n" +
 	"\fConfigChange\x12\x18\n" +
 	"\asubject\x18\x01 \x01(\tR\asubject\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\tR\x03key\x12\x10\n" +

@@ -73,6 +73,7 @@ type GetPeerResponse struct {
 	// As in the peer's file.
 	Addresses []string `protobuf:"bytes,3,rep,name=addresses,proto3" json:"addresses,omitempty"`
 	Keys      []string `protobuf:"bytes,4,rep,name=keys,proto3" json:"keys,omitempty"`
+	Ca        string   `protobuf:"bytes,8,opt,name=ca,proto3" json:"ca,omitempty"`
 	Links     []*Link  `protobuf:"bytes,5,rep,name=links,proto3" json:"links,omitempty"`
 	// This relay's limits on what it sends and takes.
 	OutboundLimit *Rate `protobuf:"bytes,6,opt,name=outbound_limit,json=outboundLimit,proto3" json:"outbound_limit,omitempty"`
@@ -137,6 +138,13 @@ func (x *GetPeerResponse) GetKeys() []string {
 		return x.Keys
 	}
 	return nil
+}
+
+func (x *GetPeerResponse) GetCa() string {
+	if x != nil {
+		return x.Ca
+	}
+	return ""
 }
 
 func (x *GetPeerResponse) GetLinks() []*Link {
@@ -775,12 +783,13 @@ const file_fedrelay_v1_links_proto_rawDesc = "" +
 	"\n" +
 	"\x17fedrelay/v1/links.proto\x12\vfedrelay.v1\x1a\x18fedrelay/v1/status.proto\"(\n" +
 	"\x0eGetPeerRequest\x12\x16\n" +
-	"\x06domain\x18\x01 \x01(\tR\x06domain\"\xc1\x02\n" +
+	"\x06domain\x18\x01 \x01(\tR\x06domain\"\xd1\x02\n" +
 	"\x0fGetPeerResponse\x12/\n" +
 	"\x06status\x18\x01 \x01(\v2\x17.fedrelay.v1.PeerStatusR\x06status\x120\n" +
 	"\bproblems\x18\x02 \x03(\v2\x14.fedrelay.v1.ProblemR\bproblems\x12\x1c\n" +
 	"\taddresses\x18\x03 \x03(\tR\taddresses\x12\x12\n" +
-	"\x04keys\x18\x04 \x03(\tR\x04keys\x12'\n" +
+	"\x04keys\x18\x04 \x03(\tR\x04keys\x12\x0e\n" +
+	"\x02ca\x18\b \x01(\tR\x02ca\x12'\n" +
 	"\x05links\x18\x05 \x03(\v2\x11.fedrelay.v1.LinkR\x05links\x128\n" +
 	"\x0eoutbound_limit\x18\x06 \x01(\v2\x11.fedrelay.v1.RateR\routboundLimit\x126\n" +
 	"\rinbound_limit\x18\a \x01(\v2\x11.fedrelay.v1.RateR\finboundLimit\"\xac\x01\n" +
