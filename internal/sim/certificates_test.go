@@ -194,6 +194,21 @@ func TestRenewedCertificateIsUsedWithoutARestart(t *testing.T) {
 	})
 }
 
+func TestTakingOutARootEndsTheLinksThatRestOnIt(t *testing.T) {
+	eitherDials(t, func(w *World, a, b *Relay, aDials bool) {
+		ca := NewAuthority(w.T)
+		b.certify(ca)
+		a.trustBy(ca, b, aDials)
+		b.pin(a, !aDials)
+		w.Start()
+		a.exchange(b, "before")
+		a.SetFile("b.example.pem", NewAuthority(w.T).Root)
+		w.Within(100*time.Millisecond, "the link ends", func() bool { return b.Peer(a).GetState() != "connected" })
+		a.SetFile("b.example.pem", ca.Root)
+		a.exchange(b, "after")
+	})
+}
+
 func TestBackupHoldsWhatCAModeNeeds(t *testing.T) {
 	Run(t, func(w *World) {
 		ca, a, b := NewAuthority(w.T), w.NewRelay("a.example"), w.NewRelay("b.example")
