@@ -99,6 +99,9 @@ func (r *Relay) Origin(name Name) string {
 	return cmp.Or(r.origins[name], inherited, defaultOrigin)
 }
 
+// Spelled reports whether a value is written in its subject's own file.
+func (r *Relay) Spelled(name Name) bool { return r.origins[name] != "" }
+
 func sortedKeys(fields tomlfile.Fields) []string {
 	return slices.SortedFunc(maps.Keys(fields), func(a, b string) int {
 		return cmp.Or(cmp.Compare(strings.Count(a, "."), strings.Count(b, ".")), cmp.Compare(a, b))

@@ -23,8 +23,6 @@ import (
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
 
-const masterKeyWarning = "the master key is not in the backup, which cannot be read without it; keep a copy of it somewhere else"
-
 func (a *app) backup() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "backup FILE",
@@ -35,24 +33,44 @@ keys, with the relay running or stopped. FILE may be - for standard output.
 The master key is never in it. The two together bring the relay back anywhere.`,
 		Example: "  fedrelay backup /var/backups/relay.frb\n  fedrelay backup verify /var/backups/relay.frb",
 		Args:    cobra.ExactArgs(1),
-		RunE: action(func(ctx context.Context, args []string) error {
-			ctx, stop := untilSignal(ctx)
-			defer stop()
-			if args[0] != "-" {
-				return a.backUpToFile(ctx, args[0])
-			}
-			if isTerminal(a.stdout) {
-				return usagef("standard output is a terminal; redirect it, or name a file")
-			}
-			return a.backUp(ctx, a.stdout)
-		}),
+		RunE:    a.writing(&apiv1.BackupRequest{}),
 	}
 	cmd.AddCommand(a.backupVerify())
 	return cmd
 }
 
+func (a *app) export() *cobra.Command {
+	return &cobra.Command{
+		Use:   "export FILE",
+		Short: "Write all state in a form that any engine imports, with the relay running or stopped",
+		Long: `Write all of the relay's state as one encrypted stream that belongs to no storage
+engine, with the relay running or stopped. FILE may be - for standard output.
+
+It has the format of a backup, and needs the same master key. To move a relay
+without losing anything, stop it first.`,
+		Example: "  fedrelay export relay.frx\n  fedrelay export - | ssh new 'fedrelay import - --master-key /safe/master.key'",
+		Args:    cobra.ExactArgs(1),
+		RunE:    a.writing(&apiv1.BackupRequest{Export: true}),
+	}
+}
+
+// writing is the body of backup and of export.
+func (a *app) writing(req *apiv1.BackupRequest) func(*cobra.Command, []string) error {
+	return action(func(ctx context.Context, args []string) error {
+		ctx, stop := untilSignal(ctx)
+		defer stop()
+		if args[0] != "-" {
+			return a.backUpToFile(ctx, req, args[0])
+		}
+		if isTerminal(a.stdout) {
+			return usagef("standard output is a terminal; redirect it, or name a file")
+		}
+		return a.backUp(ctx, req, a.stdout)
+	})
+}
+
 // backUpToFile puts a backup in place only when it is whole and synced.
-func (a *app) backUpToFile(ctx context.Context, path string) error {
+func (a *app) backUpToFile(ctx context.Context, req *apiv1.BackupRequest, path string) error {
 	domain, err := a.domain(ctx)
 	if err != nil {
 		return err
@@ -72,7 +90,7 @@ func (a *app) backUpToFile(ctx context.Context, path string) error {
 	if err != nil {
 		return err
 	}
-	if err = a.backUp(ctx, f); err == nil {
+	if err = a.backUp(ctx, req, f); err == nil {
 		err = f.Sync()
 	}
 	info, statErr := f.Stat()
@@ -127,23 +145,21 @@ func checkReplaceable(path, domain string) error {
 	return f.Close()
 }
 
-func (a *app) backUp(ctx context.Context, out io.Writer) error {
-	bar := a.progress("backing up", -1)
+func (a *app) backUp(ctx context.Context, req *apiv1.BackupRequest, out io.Writer) error {
+	what := "backup"
+	if req.GetExport() {
+		what = "export"
+	}
+	bar := a.progress("writing", -1)
 	out = io.MultiWriter(out, bar)
-	var err error
-	if a.remote.api != "" {
-		err = a.backUpRunning(ctx, out)
-	} else if notOwner := a.requireOwner(); notOwner != nil {
-		if err = a.backUpRunning(ctx, out); isStopped(err) {
-			err = notOwner
-		}
-	} else if err = node.Backup(ctx, a.host, a.dir, out, a.quietLog()); errors.Is(err, node.ErrRunning) {
-		err = a.backUpRunning(ctx, out)
-	}
+	err := a.stoppedOrRunning(
+		func(s *node.Stopped) error { return node.Download(ctx, s.API(), req, out) },
+		func(s *session) error { return node.Download(ctx, s.api, req, out) },
+	)
 	if err = errors.Join(err, bar.Finish()); err != nil {
-		return fmt.Errorf("%w\nno whole backup was written", interrupted(err))
+		return fmt.Errorf("%w\nno whole %s was written", interrupted(err), what)
 	}
-	a.note(masterKeyWarning)
+	a.note("the master key is not in the %s, which cannot be read without it; keep a copy of it somewhere else", what)
 	return nil
 }
 
@@ -167,30 +183,6 @@ func (a *app) requireOwner() error {
 		}
 	}
 	return nil
-}
-
-func (a *app) backUpRunning(ctx context.Context, out io.Writer) error {
-	s, err := a.connect()
-	if err != nil {
-		return err
-	}
-	defer s.api.Close()
-	stream, err := s.api.Backup(ctx, &apiv1.BackupRequest{})
-	if err != nil {
-		return callError{err, s.address}
-	}
-	defer func() { _ = stream.Close() }()
-	for {
-		res, err := stream.Receive()
-		if errors.Is(err, io.EOF) {
-			return nil
-		} else if err != nil {
-			return callError{err, s.address}
-		}
-		if _, err := out.Write(res.GetData()); err != nil {
-			return err
-		}
-	}
 }
 
 func (a *app) backupVerify() *cobra.Command {

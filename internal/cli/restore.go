@@ -15,11 +15,7 @@ import (
 )
 
 func (a *app) restore() *cobra.Command {
-	var (
-		masterKey string
-		force     bool
-	)
-	cmd := &cobra.Command{
+	return a.replacing(&cobra.Command{
 		Use:   "restore FILE",
 		Short: "Bring a stopped relay, or an empty directory, back to a backup",
 		Long: `Bring a stopped relay, or an empty directory, back to a backup. The whole backup
@@ -27,23 +23,44 @@ and the free space are checked first. Deletions in the ledger are kept, and so
 is every config and key file that exists. At the next start, each collection
 recovers from its members before it serves.`,
 		Example: "  fedrelay restore relay.frb --force\n  fedrelay restore relay.frb --dir /var/lib/fedrelay --master-key /safe/master.key",
-		Args:    cobra.ExactArgs(1),
-		RunE: a.reading(&masterKey, func(ctx context.Context, source node.Source) error {
-			if err := a.requireOwner(); err != nil {
-				return err
-			}
-			r, err := node.Restore(ctx, a.host, a.dir, source, force, a.quietLog())
-			if err != nil {
-				return err
-			}
-			for _, path := range r.Skipped {
-				a.note("%s is in the backup and was removed since, so it was not brought back; add it again if you want it", path)
-			}
-			created := r.Created.Format(time.RFC3339)
-			return a.print(object{"domain": r.Domain, "created": created, "written": append([]string{}, r.Written...), "skipped": append([]string{}, r.Skipped...)},
-				"Restored %s to its backup from %s. Start it with \"fedrelay serve\".\n", escape(r.Domain), created)
-		}),
-	}
+	}, false, "Restored %s to its backup from %s.")
+}
+
+func (a *app) importCommand() *cobra.Command {
+	return a.replacing(&cobra.Command{
+		Use:   "import FILE",
+		Short: "Load an export into a stopped relay, or an empty directory",
+		Long: `Load an export into a stopped relay, or an empty directory; do not run init
+there. Every row is checked first, and then all of it is put in place or none.
+Deletions in the ledger are kept, and so is every config and key file that
+exists. At the next start, each collection recovers from its members.`,
+		Example: "  fedrelay import relay.frx --dir /srv/fedrelay --master-key /safe/master.key\n  fedrelay import relay.frx --force",
+	}, true, "Imported %s as it was at %s.")
+}
+
+// replacing completes restore and import. done takes the domain and the time.
+func (a *app) replacing(cmd *cobra.Command, isImport bool, done string) *cobra.Command {
+	var (
+		masterKey string
+		force     bool
+	)
+	cmd.Args = cobra.ExactArgs(1)
+	cmd.RunE = a.reading(&masterKey, func(ctx context.Context, source node.Source) error {
+		if err := a.requireOwner(); err != nil {
+			return err
+		}
+		source.Import = isImport
+		r, err := node.Restore(ctx, a.host, a.dir, source, force, a.quietLog())
+		if err != nil {
+			return err
+		}
+		for _, path := range r.Skipped {
+			a.note("%s is in the file and was removed since, so it was not brought back; add it again if you want it", path)
+		}
+		created := r.Created.Format(time.RFC3339)
+		return a.print(object{"domain": r.Domain, "created": created, "written": append([]string{}, r.Written...), "skipped": append([]string{}, r.Skipped...)},
+			done+" Start it with \"fedrelay serve\".\n", escape(r.Domain), created)
+	})
 	masterKeyFlag(cmd, &masterKey)
 	cmd.Flags().BoolVar(&force, "force", false, "replace the data that is there")
 	return cmd

@@ -19,6 +19,8 @@ func (a *app) store() *cobra.Command {
 
 // storage is the calls that a stopped relay's directory answers as the API does.
 type storage interface {
+	ListAudit(context.Context, *apiv1.ListAuditRequest) (*apiv1.ListAuditResponse, error)
+	VerifyAudit(context.Context, *apiv1.VerifyAuditRequest) (*apiv1.VerifyAuditResponse, error)
 	GetInventory(context.Context, *apiv1.GetInventoryRequest) (*apiv1.GetInventoryResponse, error)
 }
 
@@ -29,7 +31,7 @@ func (a *app) stored(body func(ctx context.Context, s storage, args []string) er
 		ctx, stop := untilSignal(ctx)
 		defer stop()
 		return interrupted(a.stoppedOrRunning(
-			func(s *node.Stopped) error { return body(ctx, s, args) },
+			func(s *node.Stopped) error { return body(ctx, s.API(), args) },
 			func(s *session) error { return body(ctx, s.api, args) },
 		))
 	})

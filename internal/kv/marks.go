@@ -12,7 +12,11 @@ import (
 // MarksSubject names the store of marks, which is the engine's own.
 const MarksSubject = "ledger/marks"
 
-const markTable = "m" // by keyed hash of a subject: a position
+const (
+	markTable = "m" // by keyed hash of a subject: a position
+	// AuditMarkRow holds the head of the audit log, which that log writes.
+	AuditMarkRow = "a"
+)
 
 // MarksSchema is that store's.
 var MarksSchema = NewSchema(Kind{
@@ -21,6 +25,12 @@ var MarksSchema = NewSchema(Kind{
 		Retention: "until the store's next change", Format: 1, Needs: []state.Capability{state.Durable},
 	},
 	Tables: []string{markTable},
+}, Kind{
+	Kind: state.Kind{
+		Name: "ledger.audit-mark", Owner: "audit", Authority: state.Authoritative, Consistency: state.Synced, Encryption: state.Sealed,
+		Retention: "until the next entry", Format: 1, Needs: []state.Capability{state.Durable},
+	},
+	Tables: []string{AuditMarkRow},
 })
 
 func (e *Engine) markKey(s *Store) []byte {

@@ -32,6 +32,7 @@ var allowed = map[string]string{
 
 	"config":            "conflict internal/tomlfile",
 	"internal/certs":    "config internal/host",
+	"internal/audit":    "internal/refusal",
 	"internal/decision": "internal/refusal",
 	"internal/keys":     "internal/host",
 	"internal/history":  "internal/keys",
@@ -70,7 +71,7 @@ var allowed = map[string]string{
 }
 
 const (
-	basics = "config internal/certs internal/decision internal/history internal/host internal/incident internal/keys internal/refusal internal/state "
+	basics = "config internal/audit internal/certs internal/decision internal/history internal/host internal/incident internal/keys internal/refusal internal/state "
 	whole  = basics + "conflict internal/node internal/setup relay/... "
 )
 

@@ -67,11 +67,32 @@ func Backup(ctx context.Context, h host.Host, dir string, out io.Writer, log *sl
 	if err != nil {
 		return err
 	}
-	return errors.Join(s.WriteBackup(ctx, out), s.Close())
+	return errors.Join(Download(ctx, s.API(), &apiv1.BackupRequest{}, out), s.Close())
 }
 
-func (a admin) Backup(ctx context.Context, _ *apiv1.BackupRequest, stream apiv1connect.AdminServiceBackupServerStream) error {
-	err := a.WriteBackup(ctx, streamWriter{stream})
+// Download writes what a relay's Backup call streams to out.
+func Download(ctx context.Context, api apiv1connect.AdminServiceClient, req *apiv1.BackupRequest, out io.Writer) error {
+	stream, err := api.Backup(ctx, req)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = stream.Close() }()
+	for {
+		res, err := stream.Receive()
+		if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+		if _, err := out.Write(res.GetData()); err != nil {
+			return err
+		}
+	}
+}
+
+// Backup serves exports too.
+func (s *storage) Backup(ctx context.Context, _ *apiv1.BackupRequest, stream apiv1connect.AdminServiceBackupServerStream) error {
+	err := s.writeBackup(ctx, streamWriter{stream})
 	if err != nil && ctx.Err() == nil && refusal.ReasonOf(err) == "" {
 		return refusal.Errorf(refusal.Unavailable, "%v", err)
 	}
@@ -87,8 +108,7 @@ func (w streamWriter) Write(b []byte) (int, error) {
 	return len(b), w.stream.Send(&apiv1.BackupResponse{Data: bytes.Clone(b)})
 }
 
-// WriteBackup writes a backup to out.
-func (s *storage) WriteBackup(ctx context.Context, out io.Writer) error {
+func (s *storage) writeBackup(ctx context.Context, out io.Writer) error {
 	h, paths := s.host, s.config.Paths
 	// The files as they are now must be able to open what is in the backup.
 	if onDisk, err := keys.LoadRing(h, paths.MasterKey, paths.Keyring); err != nil {

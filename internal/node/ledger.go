@@ -11,6 +11,7 @@ import (
 	"strings"
 
 	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/audit"
 	"github.com/fedrelay/fedrelay/internal/host"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/tombstones"
@@ -84,6 +85,9 @@ func RebuildLedger(ctx context.Context, h host.Host, dir string, log *slog.Logge
 	s, err := lockStorage(h, cfg, log, nil)
 	if err != nil {
 		return nil, err
+	}
+	if err := s.audit.Explain(audit.Event{Actor: audit.Command, Action: "RebuildLedger"}); err != nil {
+		return nil, errors.Join(err, s.close())
 	}
 	names, damaged, err := s.fillLedger(ctx)
 	return names, errors.Join(err, damaged, s.close())

@@ -48,6 +48,7 @@ type Node struct {
 	inForce        atomic.Pointer[inForce] // changed with reloading held
 	apiCertificate *certs.Pair             // nil without TLS
 	certificates   certificateWatch
+	tokenSum       keys.Sum // of the admin token
 
 	// The storage's reloading is taken by holdConfig, and guards the next two.
 	peerStores map[string]*peerstore.Store
@@ -112,6 +113,9 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 	if err := n.openRecords(o); err != nil {
 		return err
 	}
+	if err := n.auditStart(o, token); err != nil {
+		return err
+	}
 
 	var listener net.Listener
 	if h.Listen != nil {
@@ -138,7 +142,7 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 
 	n.server = server.New(server.Config{
 		Messages: mail.New(n.network, waiters), Records: n.records, Admin: admin{Node: n},
-		Tenants: n.tenants, Operations: n.local, Registry: metrics, Log: n.log, Now: h.Now,
+		Tenants: n.tenants, Operations: n.local, Audit: n.auditCall, Registry: metrics, Log: n.log, Now: h.Now,
 	})
 	n.closers = append(n.closers, n.server.Close)
 	if listener != nil {

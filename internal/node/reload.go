@@ -7,7 +7,9 @@ import (
 	"time"
 
 	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/audit"
 	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/server"
 	"github.com/fedrelay/fedrelay/internal/setup"
 	"github.com/fedrelay/fedrelay/peers"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
@@ -34,20 +36,27 @@ type inForce struct {
 // Reload reads the configuration and the credentials of links again, and logs
 // the outcome. If any file is broken, all of the old stays in force.
 func (n *Node) Reload() error {
-	_, err := n.reload()
+	_, err := n.reload(audit.Process)
 	return err
 }
 
-func (a admin) Reload(context.Context, *apiv1.ReloadRequest) (*apiv1.ReloadResponse, error) {
-	return a.reload()
+func (a admin) Reload(ctx context.Context, _ *apiv1.ReloadRequest) (*apiv1.ReloadResponse, error) {
+	return a.reload(server.Caller(ctx))
 }
 
-func (n *Node) reload() (*apiv1.ReloadResponse, error) {
+func (n *Node) reload(actor string) (_ *apiv1.ReloadResponse, err error) {
 	release, err := n.holdConfig()
 	if err != nil {
 		return nil, err
 	}
 	defer release()
+	if actor == audit.Process { // The API records its own calls.
+		end, beginErr := n.audit.Begin(audit.Event{Actor: actor, Action: "Reload"})
+		if beginErr != nil {
+			return nil, beginErr
+		}
+		defer func() { err = end(err) }()
+	}
 	old := n.inForce.Load()
 	next, changes, err := n.readFiles(old)
 	if err != nil {
@@ -72,7 +81,7 @@ func (n *Node) reload() (*apiv1.ReloadResponse, error) {
 	if len(next.waiting) > 0 {
 		n.log.Warn("some changes need a restart", "changed", namesOf(next.waiting))
 	}
-	return &apiv1.ReloadResponse{Changes: changesToAPI(changes), NeedsRestart: changesToAPI(next.waiting), IgnoredPeers: next.ignored}, nil
+	return &apiv1.ReloadResponse{Changes: changesToAPI(changes), NeedsRestart: changesToAPI(next.waiting), IgnoredPeers: next.ignored}, n.auditConfig(actor)
 }
 
 // readFiles puts nothing in force.

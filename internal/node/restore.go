@@ -10,9 +10,11 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/conflict"
+	"github.com/fedrelay/fedrelay/internal/audit"
 	"github.com/fedrelay/fedrelay/internal/backup"
 	"github.com/fedrelay/fedrelay/internal/host"
 	"github.com/fedrelay/fedrelay/internal/keys"
@@ -177,6 +179,7 @@ func (r *restore) run(ctx context.Context) error {
 		r.onStorage((*storage).finishRestore), // of an earlier run
 		r.onStorage(func(s *storage) error { return s.secureDeletions(ctx) }),
 		func() error { return r.unpack(ctx, unpacking) },
+		r.onStorage(func(s *storage) error { return s.passOnAudit(unpacking, r.event()) }),
 		r.writeKeys,
 		r.writeConfig,
 		func() error { return h.Rename(unpacking, filepath.Join(data, restoringDir)) },
@@ -191,6 +194,14 @@ func (r *restore) run(ctx context.Context) error {
 		}
 	}
 	return nil
+}
+
+func (r *restore) event() audit.Event {
+	e := audit.Event{Actor: audit.Command, Action: "Restore", Detail: "created=" + r.archive.Created.Format(time.RFC3339)}
+	if r.archive.source.Import {
+		e.Action = "Import"
+	}
+	return e
 }
 
 // onStorage gives a step an engine of its own, so that no store is still open
@@ -325,7 +336,7 @@ func (s *storage) mergeLedgers(dir string) (err error) {
 	}
 	theirs := unpacked(s.host, dir, s.ring, s.log)
 	defer func() { err = errors.Join(err, theirs.close()) }()
-	if err := s.mergeDecisions(theirs); err != nil {
+	if err := errors.Join(s.mergeDecisions(theirs), s.markAuditOf(theirs)); err != nil {
 		return err
 	}
 	subjects, err := theirs.subjects(ledgerStores)

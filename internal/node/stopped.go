@@ -5,11 +5,22 @@ import (
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/server"
+	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
 )
 
-// Stopped is the stores of a relay that is not running. It answers those calls
-// of AdminService that need nothing else.
-type Stopped struct{ *storage }
+// Stopped is the stores of a relay that is not running.
+type Stopped struct {
+	*storage
+	unanswered
+	api      apiv1connect.AdminServiceClient
+	endCalls func()
+}
+
+// unanswered is the calls that need more than the stores.
+type unanswered struct {
+	apiv1connect.UnimplementedAdminServiceHandler
+}
 
 // OpenStopped locks the relay in dir. If that runs, it fails with [ErrRunning].
 func OpenStopped(h host.Host, dir string, log *slog.Logger) (*Stopped, error) {
@@ -21,8 +32,17 @@ func OpenStopped(h host.Host, dir string, log *slog.Logger) (*Stopped, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Stopped{s}, nil
+	stopped := &Stopped{storage: s}
+	stopped.api, stopped.endCalls = server.Direct(stopped, s.audit.Begin)
+	return stopped, nil
 }
 
+// API answers those calls of AdminService that need nothing but the stores.
+// Commands go through it, so that the audit log has what they do.
+func (s *Stopped) API() apiv1connect.AdminServiceClient { return s.api }
+
 // Close closes the stores, and lets the relay start.
-func (s *Stopped) Close() error { return s.close() }
+func (s *Stopped) Close() error {
+	s.endCalls()
+	return s.close()
+}

@@ -12,6 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/audit"
 	"github.com/fedrelay/fedrelay/internal/decision"
 	"github.com/fedrelay/fedrelay/internal/host"
 	"github.com/fedrelay/fedrelay/internal/incident"
@@ -35,6 +36,7 @@ type storage struct {
 	engine    *kv.Engine
 	local     *localstore.Store
 	decisions *decision.Set
+	audit     *audit.Log
 	lock      io.Closer // nil if the caller holds it
 	// reloading is held to find stores, and so by one Reload at a time.
 	reloading chan struct{}
@@ -73,7 +75,7 @@ func lockStorage(h host.Host, cfg *config.Relay, log *slog.Logger, metrics prome
 	}
 	s := newStorage(h, cfg, ring, log, metrics)
 	s.lock = lock
-	for _, step := range []func() error{s.noticeWipe, s.finishRestore, s.openLocal, s.openDecisions, s.finishRemovals} {
+	for _, step := range []func() error{s.noticeWipe, s.finishRestore, s.openLocal, s.openAudit, s.openDecisions, s.finishRemovals} {
 		if err := step(); err != nil {
 			return nil, errors.Join(err, s.close())
 		}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/fedrelay/fedrelay/internal/audit"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/internal/tenant"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
@@ -47,6 +48,10 @@ func (c *counter) SaveOperation(id string, _ time.Time, outcome []byte) error {
 	return nil
 }
 
+func (c *counter) begin(audit.Event) (func(error) error, error) {
+	return func(err error) error { return err }, nil
+}
+
 func (*counter) Authenticate(string) *tenant.Caller { return nil }
 func (*counter) Default() *tenant.Caller            { return &tenant.Caller{Name: "admin"} }
 
@@ -54,7 +59,7 @@ func TestAdminCallRunsOnceForEachOperationID(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := new(counter)
 		api := client.New(New(Config{
-			Messages: c, Records: c, Admin: c, Tenants: c, Operations: c,
+			Messages: c, Records: c, Admin: c, Tenants: c, Operations: c, Audit: c.begin,
 			Registry: prometheus.NewRegistry(), Log: slog.New(slog.DiscardHandler), Now: time.Now,
 		}).Transport())
 		purge := func(id, domain string, wantRun uint64, wantReason string) {

@@ -33,6 +33,8 @@ type Config struct {
 	Tenants Tenants
 	// Operations remembers the admin calls that have an operation id.
 	Operations OperationStore
+	// Audit records the admin calls that do more than look.
+	Audit Auditor
 	// Registry is what /metrics shows. New adds the metrics that follow from
 	// Admin's Status, and those of the API and the process.
 	Registry *prometheus.Registry
@@ -63,7 +65,7 @@ func New(cfg Config) *Server {
 	s.stopping, s.stop = context.WithCancel(context.Background())
 	s.registerMetrics()
 
-	s.rpc = connect.NewServer(s.intercept, s.authorize, s.once)
+	s.rpc = connect.NewServer(s.intercept, s.authorize, s.once, audited(cfg.Audit))
 	apiv1connect.RegisterMessageServiceHandler(s.rpc, cfg.Messages)
 	apiv1connect.RegisterRecordServiceHandler(s.rpc, cfg.Records)
 	apiv1connect.RegisterAdminServiceHandler(s.rpc, cfg.Admin)
@@ -93,10 +95,7 @@ func (s *Server) Transport() connect.Transport {
 // Once it returns no call is running and none will start, so the stores behind
 // the services may close.
 func (s *Server) Close() error {
-	s.mu.Lock()
-	s.stop()
-	s.mu.Unlock()
-
+	s.refuseCalls()
 	ctx, cancel := context.WithTimeout(context.Background(), closeGrace)
 	defer cancel()
 	err := s.http.Shutdown(ctx)
@@ -105,6 +104,12 @@ func (s *Server) Close() error {
 	}
 	s.running.Wait()
 	return err
+}
+
+func (s *Server) refuseCalls() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.stop()
 }
 
 // run calls a service under a context that Close cancels, and makes Close wait for it.

@@ -22,7 +22,9 @@ const (
 )
 
 type BackupRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The file is for "fedrelay import". It is the same but for the audit log's entry.
+	Export        bool `protobuf:"varint,1,opt,name=export,proto3" json:"export,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -55,6 +57,13 @@ func (x *BackupRequest) ProtoReflect() protoreflect.Message {
 // Deprecated: Use BackupRequest.ProtoReflect.Descriptor instead.
 func (*BackupRequest) Descriptor() ([]byte, []int) {
 	return file_fedrelay_v1_admin_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *BackupRequest) GetExport() bool {
+	if x != nil {
+		return x.Export
+	}
+	return false
 }
 
 type BackupResponse struct {
@@ -106,15 +115,18 @@ var File_fedrelay_v1_admin_proto protoreflect.FileDescriptor
 
 const file_fedrelay_v1_admin_proto_rawDesc = "" +
 	"\n" +
-	"\x17fedrelay/v1/admin.proto\x12\vfedrelay.v1\x1a\x1dfedrelay/v1/collections.proto\x1a\x18fedrelay/v1/config.proto\x1a\x1bfedrelay/v1/inventory.proto\x1a\x17fedrelay/v1/links.proto\x1a\x18fedrelay/v1/queues.proto\x1a\x18fedrelay/v1/status.proto\x1a\x19fedrelay/v1/tenants.proto\x1a\x17fedrelay/v1/trust.proto\"\x0f\n" +
-	"\rBackupRequest\"$\n" +
+	"\x17fedrelay/v1/admin.proto\x12\vfedrelay.v1\x1a\x17fedrelay/v1/audit.proto\x1a\x1dfedrelay/v1/collections.proto\x1a\x18fedrelay/v1/config.proto\x1a\x1bfedrelay/v1/inventory.proto\x1a\x17fedrelay/v1/links.proto\x1a\x18fedrelay/v1/queues.proto\x1a\x18fedrelay/v1/status.proto\x1a\x19fedrelay/v1/tenants.proto\x1a\x17fedrelay/v1/trust.proto\"'\n" +
+	"\rBackupRequest\x12\x16\n" +
+	"\x06export\x18\x01 \x01(\bR\x06export\"$\n" +
 	"\x0eBackupResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data2\xd7\x11\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data2\xf5\x12\n" +
 	"\fAdminService\x12A\n" +
 	"\x06Status\x12\x1a.fedrelay.v1.StatusRequest\x1a\x1b.fedrelay.v1.StatusResponse\x12_\n" +
 	"\x10VerifyCollection\x12$.fedrelay.v1.VerifyCollectionRequest\x1a%.fedrelay.v1.VerifyCollectionResponse\x12b\n" +
 	"\x11RecoverCollection\x12%.fedrelay.v1.RecoverCollectionRequest\x1a&.fedrelay.v1.RecoverCollectionResponse\x12C\n" +
-	"\x06Backup\x12\x1a.fedrelay.v1.BackupRequest\x1a\x1b.fedrelay.v1.BackupResponse0\x01\x12D\n" +
+	"\x06Backup\x12\x1a.fedrelay.v1.BackupRequest\x1a\x1b.fedrelay.v1.BackupResponse0\x01\x12J\n" +
+	"\tListAudit\x12\x1d.fedrelay.v1.ListAuditRequest\x1a\x1e.fedrelay.v1.ListAuditResponse\x12P\n" +
+	"\vVerifyAudit\x12\x1f.fedrelay.v1.VerifyAuditRequest\x1a .fedrelay.v1.VerifyAuditResponse\x12D\n" +
 	"\aGetPeer\x12\x1b.fedrelay.v1.GetPeerRequest\x1a\x1c.fedrelay.v1.GetPeerResponse\x12J\n" +
 	"\tCheckPeer\x12\x1d.fedrelay.v1.CheckPeerRequest\x1a\x1e.fedrelay.v1.CheckPeerResponse\x12J\n" +
 	"\tRetryPeer\x12\x1d.fedrelay.v1.RetryPeerRequest\x1a\x1e.fedrelay.v1.RetryPeerResponse\x12J\n" +
@@ -161,113 +173,121 @@ var file_fedrelay_v1_admin_proto_goTypes = []any{
 	(*StatusRequest)(nil),             // 2: fedrelay.v1.StatusRequest
 	(*VerifyCollectionRequest)(nil),   // 3: fedrelay.v1.VerifyCollectionRequest
 	(*RecoverCollectionRequest)(nil),  // 4: fedrelay.v1.RecoverCollectionRequest
-	(*GetPeerRequest)(nil),            // 5: fedrelay.v1.GetPeerRequest
-	(*CheckPeerRequest)(nil),          // 6: fedrelay.v1.CheckPeerRequest
-	(*RetryPeerRequest)(nil),          // 7: fedrelay.v1.RetryPeerRequest
-	(*PausePeerRequest)(nil),          // 8: fedrelay.v1.PausePeerRequest
-	(*ResumePeerRequest)(nil),         // 9: fedrelay.v1.ResumePeerRequest
-	(*RevokePeerKeyRequest)(nil),      // 10: fedrelay.v1.RevokePeerKeyRequest
-	(*RotateIdentityRequest)(nil),     // 11: fedrelay.v1.RotateIdentityRequest
-	(*ReloadRequest)(nil),             // 12: fedrelay.v1.ReloadRequest
-	(*GetConfigRequest)(nil),          // 13: fedrelay.v1.GetConfigRequest
-	(*PeekQueueRequest)(nil),          // 14: fedrelay.v1.PeekQueueRequest
-	(*PurgeQueueRequest)(nil),         // 15: fedrelay.v1.PurgeQueueRequest
-	(*ListDeadLettersRequest)(nil),    // 16: fedrelay.v1.ListDeadLettersRequest
-	(*ReplayDeadLettersRequest)(nil),  // 17: fedrelay.v1.ReplayDeadLettersRequest
-	(*PurgeDeadLettersRequest)(nil),   // 18: fedrelay.v1.PurgeDeadLettersRequest
-	(*RemovePeerRequest)(nil),         // 19: fedrelay.v1.RemovePeerRequest
-	(*GetCollectionRequest)(nil),      // 20: fedrelay.v1.GetCollectionRequest
-	(*RemoveCollectionRequest)(nil),   // 21: fedrelay.v1.RemoveCollectionRequest
-	(*ResolveIncidentRequest)(nil),    // 22: fedrelay.v1.ResolveIncidentRequest
-	(*AddTenantRequest)(nil),          // 23: fedrelay.v1.AddTenantRequest
-	(*ListTenantsRequest)(nil),        // 24: fedrelay.v1.ListTenantsRequest
-	(*RotateTenantRequest)(nil),       // 25: fedrelay.v1.RotateTenantRequest
-	(*RevokeTenantRequest)(nil),       // 26: fedrelay.v1.RevokeTenantRequest
-	(*GetInventoryRequest)(nil),       // 27: fedrelay.v1.GetInventoryRequest
-	(*StatusResponse)(nil),            // 28: fedrelay.v1.StatusResponse
-	(*VerifyCollectionResponse)(nil),  // 29: fedrelay.v1.VerifyCollectionResponse
-	(*RecoverCollectionResponse)(nil), // 30: fedrelay.v1.RecoverCollectionResponse
-	(*GetPeerResponse)(nil),           // 31: fedrelay.v1.GetPeerResponse
-	(*CheckPeerResponse)(nil),         // 32: fedrelay.v1.CheckPeerResponse
-	(*RetryPeerResponse)(nil),         // 33: fedrelay.v1.RetryPeerResponse
-	(*PausePeerResponse)(nil),         // 34: fedrelay.v1.PausePeerResponse
-	(*ResumePeerResponse)(nil),        // 35: fedrelay.v1.ResumePeerResponse
-	(*RevokePeerKeyResponse)(nil),     // 36: fedrelay.v1.RevokePeerKeyResponse
-	(*RotateIdentityResponse)(nil),    // 37: fedrelay.v1.RotateIdentityResponse
-	(*ReloadResponse)(nil),            // 38: fedrelay.v1.ReloadResponse
-	(*GetConfigResponse)(nil),         // 39: fedrelay.v1.GetConfigResponse
-	(*PeekQueueResponse)(nil),         // 40: fedrelay.v1.PeekQueueResponse
-	(*PurgeQueueResponse)(nil),        // 41: fedrelay.v1.PurgeQueueResponse
-	(*ListDeadLettersResponse)(nil),   // 42: fedrelay.v1.ListDeadLettersResponse
-	(*ReplayDeadLettersResponse)(nil), // 43: fedrelay.v1.ReplayDeadLettersResponse
-	(*PurgeDeadLettersResponse)(nil),  // 44: fedrelay.v1.PurgeDeadLettersResponse
-	(*RemovePeerResponse)(nil),        // 45: fedrelay.v1.RemovePeerResponse
-	(*GetCollectionResponse)(nil),     // 46: fedrelay.v1.GetCollectionResponse
-	(*RemoveCollectionResponse)(nil),  // 47: fedrelay.v1.RemoveCollectionResponse
-	(*ResolveIncidentResponse)(nil),   // 48: fedrelay.v1.ResolveIncidentResponse
-	(*AddTenantResponse)(nil),         // 49: fedrelay.v1.AddTenantResponse
-	(*ListTenantsResponse)(nil),       // 50: fedrelay.v1.ListTenantsResponse
-	(*RotateTenantResponse)(nil),      // 51: fedrelay.v1.RotateTenantResponse
-	(*RevokeTenantResponse)(nil),      // 52: fedrelay.v1.RevokeTenantResponse
-	(*GetInventoryResponse)(nil),      // 53: fedrelay.v1.GetInventoryResponse
+	(*ListAuditRequest)(nil),          // 5: fedrelay.v1.ListAuditRequest
+	(*VerifyAuditRequest)(nil),        // 6: fedrelay.v1.VerifyAuditRequest
+	(*GetPeerRequest)(nil),            // 7: fedrelay.v1.GetPeerRequest
+	(*CheckPeerRequest)(nil),          // 8: fedrelay.v1.CheckPeerRequest
+	(*RetryPeerRequest)(nil),          // 9: fedrelay.v1.RetryPeerRequest
+	(*PausePeerRequest)(nil),          // 10: fedrelay.v1.PausePeerRequest
+	(*ResumePeerRequest)(nil),         // 11: fedrelay.v1.ResumePeerRequest
+	(*RevokePeerKeyRequest)(nil),      // 12: fedrelay.v1.RevokePeerKeyRequest
+	(*RotateIdentityRequest)(nil),     // 13: fedrelay.v1.RotateIdentityRequest
+	(*ReloadRequest)(nil),             // 14: fedrelay.v1.ReloadRequest
+	(*GetConfigRequest)(nil),          // 15: fedrelay.v1.GetConfigRequest
+	(*PeekQueueRequest)(nil),          // 16: fedrelay.v1.PeekQueueRequest
+	(*PurgeQueueRequest)(nil),         // 17: fedrelay.v1.PurgeQueueRequest
+	(*ListDeadLettersRequest)(nil),    // 18: fedrelay.v1.ListDeadLettersRequest
+	(*ReplayDeadLettersRequest)(nil),  // 19: fedrelay.v1.ReplayDeadLettersRequest
+	(*PurgeDeadLettersRequest)(nil),   // 20: fedrelay.v1.PurgeDeadLettersRequest
+	(*RemovePeerRequest)(nil),         // 21: fedrelay.v1.RemovePeerRequest
+	(*GetCollectionRequest)(nil),      // 22: fedrelay.v1.GetCollectionRequest
+	(*RemoveCollectionRequest)(nil),   // 23: fedrelay.v1.RemoveCollectionRequest
+	(*ResolveIncidentRequest)(nil),    // 24: fedrelay.v1.ResolveIncidentRequest
+	(*AddTenantRequest)(nil),          // 25: fedrelay.v1.AddTenantRequest
+	(*ListTenantsRequest)(nil),        // 26: fedrelay.v1.ListTenantsRequest
+	(*RotateTenantRequest)(nil),       // 27: fedrelay.v1.RotateTenantRequest
+	(*RevokeTenantRequest)(nil),       // 28: fedrelay.v1.RevokeTenantRequest
+	(*GetInventoryRequest)(nil),       // 29: fedrelay.v1.GetInventoryRequest
+	(*StatusResponse)(nil),            // 30: fedrelay.v1.StatusResponse
+	(*VerifyCollectionResponse)(nil),  // 31: fedrelay.v1.VerifyCollectionResponse
+	(*RecoverCollectionResponse)(nil), // 32: fedrelay.v1.RecoverCollectionResponse
+	(*ListAuditResponse)(nil),         // 33: fedrelay.v1.ListAuditResponse
+	(*VerifyAuditResponse)(nil),       // 34: fedrelay.v1.VerifyAuditResponse
+	(*GetPeerResponse)(nil),           // 35: fedrelay.v1.GetPeerResponse
+	(*CheckPeerResponse)(nil),         // 36: fedrelay.v1.CheckPeerResponse
+	(*RetryPeerResponse)(nil),         // 37: fedrelay.v1.RetryPeerResponse
+	(*PausePeerResponse)(nil),         // 38: fedrelay.v1.PausePeerResponse
+	(*ResumePeerResponse)(nil),        // 39: fedrelay.v1.ResumePeerResponse
+	(*RevokePeerKeyResponse)(nil),     // 40: fedrelay.v1.RevokePeerKeyResponse
+	(*RotateIdentityResponse)(nil),    // 41: fedrelay.v1.RotateIdentityResponse
+	(*ReloadResponse)(nil),            // 42: fedrelay.v1.ReloadResponse
+	(*GetConfigResponse)(nil),         // 43: fedrelay.v1.GetConfigResponse
+	(*PeekQueueResponse)(nil),         // 44: fedrelay.v1.PeekQueueResponse
+	(*PurgeQueueResponse)(nil),        // 45: fedrelay.v1.PurgeQueueResponse
+	(*ListDeadLettersResponse)(nil),   // 46: fedrelay.v1.ListDeadLettersResponse
+	(*ReplayDeadLettersResponse)(nil), // 47: fedrelay.v1.ReplayDeadLettersResponse
+	(*PurgeDeadLettersResponse)(nil),  // 48: fedrelay.v1.PurgeDeadLettersResponse
+	(*RemovePeerResponse)(nil),        // 49: fedrelay.v1.RemovePeerResponse
+	(*GetCollectionResponse)(nil),     // 50: fedrelay.v1.GetCollectionResponse
+	(*RemoveCollectionResponse)(nil),  // 51: fedrelay.v1.RemoveCollectionResponse
+	(*ResolveIncidentResponse)(nil),   // 52: fedrelay.v1.ResolveIncidentResponse
+	(*AddTenantResponse)(nil),         // 53: fedrelay.v1.AddTenantResponse
+	(*ListTenantsResponse)(nil),       // 54: fedrelay.v1.ListTenantsResponse
+	(*RotateTenantResponse)(nil),      // 55: fedrelay.v1.RotateTenantResponse
+	(*RevokeTenantResponse)(nil),      // 56: fedrelay.v1.RevokeTenantResponse
+	(*GetInventoryResponse)(nil),      // 57: fedrelay.v1.GetInventoryResponse
 }
 var file_fedrelay_v1_admin_proto_depIdxs = []int32{
 	2,  // 0: fedrelay.v1.AdminService.Status:input_type -> fedrelay.v1.StatusRequest
 	3,  // 1: fedrelay.v1.AdminService.VerifyCollection:input_type -> fedrelay.v1.VerifyCollectionRequest
 	4,  // 2: fedrelay.v1.AdminService.RecoverCollection:input_type -> fedrelay.v1.RecoverCollectionRequest
 	0,  // 3: fedrelay.v1.AdminService.Backup:input_type -> fedrelay.v1.BackupRequest
-	5,  // 4: fedrelay.v1.AdminService.GetPeer:input_type -> fedrelay.v1.GetPeerRequest
-	6,  // 5: fedrelay.v1.AdminService.CheckPeer:input_type -> fedrelay.v1.CheckPeerRequest
-	7,  // 6: fedrelay.v1.AdminService.RetryPeer:input_type -> fedrelay.v1.RetryPeerRequest
-	8,  // 7: fedrelay.v1.AdminService.PausePeer:input_type -> fedrelay.v1.PausePeerRequest
-	9,  // 8: fedrelay.v1.AdminService.ResumePeer:input_type -> fedrelay.v1.ResumePeerRequest
-	10, // 9: fedrelay.v1.AdminService.RevokePeerKey:input_type -> fedrelay.v1.RevokePeerKeyRequest
-	11, // 10: fedrelay.v1.AdminService.RotateIdentity:input_type -> fedrelay.v1.RotateIdentityRequest
-	12, // 11: fedrelay.v1.AdminService.Reload:input_type -> fedrelay.v1.ReloadRequest
-	13, // 12: fedrelay.v1.AdminService.GetConfig:input_type -> fedrelay.v1.GetConfigRequest
-	14, // 13: fedrelay.v1.AdminService.PeekQueue:input_type -> fedrelay.v1.PeekQueueRequest
-	15, // 14: fedrelay.v1.AdminService.PurgeQueue:input_type -> fedrelay.v1.PurgeQueueRequest
-	16, // 15: fedrelay.v1.AdminService.ListDeadLetters:input_type -> fedrelay.v1.ListDeadLettersRequest
-	17, // 16: fedrelay.v1.AdminService.ReplayDeadLetters:input_type -> fedrelay.v1.ReplayDeadLettersRequest
-	18, // 17: fedrelay.v1.AdminService.PurgeDeadLetters:input_type -> fedrelay.v1.PurgeDeadLettersRequest
-	19, // 18: fedrelay.v1.AdminService.RemovePeer:input_type -> fedrelay.v1.RemovePeerRequest
-	20, // 19: fedrelay.v1.AdminService.GetCollection:input_type -> fedrelay.v1.GetCollectionRequest
-	21, // 20: fedrelay.v1.AdminService.RemoveCollection:input_type -> fedrelay.v1.RemoveCollectionRequest
-	22, // 21: fedrelay.v1.AdminService.ResolveIncident:input_type -> fedrelay.v1.ResolveIncidentRequest
-	23, // 22: fedrelay.v1.AdminService.AddTenant:input_type -> fedrelay.v1.AddTenantRequest
-	24, // 23: fedrelay.v1.AdminService.ListTenants:input_type -> fedrelay.v1.ListTenantsRequest
-	25, // 24: fedrelay.v1.AdminService.RotateTenant:input_type -> fedrelay.v1.RotateTenantRequest
-	26, // 25: fedrelay.v1.AdminService.RevokeTenant:input_type -> fedrelay.v1.RevokeTenantRequest
-	27, // 26: fedrelay.v1.AdminService.GetInventory:input_type -> fedrelay.v1.GetInventoryRequest
-	28, // 27: fedrelay.v1.AdminService.Status:output_type -> fedrelay.v1.StatusResponse
-	29, // 28: fedrelay.v1.AdminService.VerifyCollection:output_type -> fedrelay.v1.VerifyCollectionResponse
-	30, // 29: fedrelay.v1.AdminService.RecoverCollection:output_type -> fedrelay.v1.RecoverCollectionResponse
-	1,  // 30: fedrelay.v1.AdminService.Backup:output_type -> fedrelay.v1.BackupResponse
-	31, // 31: fedrelay.v1.AdminService.GetPeer:output_type -> fedrelay.v1.GetPeerResponse
-	32, // 32: fedrelay.v1.AdminService.CheckPeer:output_type -> fedrelay.v1.CheckPeerResponse
-	33, // 33: fedrelay.v1.AdminService.RetryPeer:output_type -> fedrelay.v1.RetryPeerResponse
-	34, // 34: fedrelay.v1.AdminService.PausePeer:output_type -> fedrelay.v1.PausePeerResponse
-	35, // 35: fedrelay.v1.AdminService.ResumePeer:output_type -> fedrelay.v1.ResumePeerResponse
-	36, // 36: fedrelay.v1.AdminService.RevokePeerKey:output_type -> fedrelay.v1.RevokePeerKeyResponse
-	37, // 37: fedrelay.v1.AdminService.RotateIdentity:output_type -> fedrelay.v1.RotateIdentityResponse
-	38, // 38: fedrelay.v1.AdminService.Reload:output_type -> fedrelay.v1.ReloadResponse
-	39, // 39: fedrelay.v1.AdminService.GetConfig:output_type -> fedrelay.v1.GetConfigResponse
-	40, // 40: fedrelay.v1.AdminService.PeekQueue:output_type -> fedrelay.v1.PeekQueueResponse
-	41, // 41: fedrelay.v1.AdminService.PurgeQueue:output_type -> fedrelay.v1.PurgeQueueResponse
-	42, // 42: fedrelay.v1.AdminService.ListDeadLetters:output_type -> fedrelay.v1.ListDeadLettersResponse
-	43, // 43: fedrelay.v1.AdminService.ReplayDeadLetters:output_type -> fedrelay.v1.ReplayDeadLettersResponse
-	44, // 44: fedrelay.v1.AdminService.PurgeDeadLetters:output_type -> fedrelay.v1.PurgeDeadLettersResponse
-	45, // 45: fedrelay.v1.AdminService.RemovePeer:output_type -> fedrelay.v1.RemovePeerResponse
-	46, // 46: fedrelay.v1.AdminService.GetCollection:output_type -> fedrelay.v1.GetCollectionResponse
-	47, // 47: fedrelay.v1.AdminService.RemoveCollection:output_type -> fedrelay.v1.RemoveCollectionResponse
-	48, // 48: fedrelay.v1.AdminService.ResolveIncident:output_type -> fedrelay.v1.ResolveIncidentResponse
-	49, // 49: fedrelay.v1.AdminService.AddTenant:output_type -> fedrelay.v1.AddTenantResponse
-	50, // 50: fedrelay.v1.AdminService.ListTenants:output_type -> fedrelay.v1.ListTenantsResponse
-	51, // 51: fedrelay.v1.AdminService.RotateTenant:output_type -> fedrelay.v1.RotateTenantResponse
-	52, // 52: fedrelay.v1.AdminService.RevokeTenant:output_type -> fedrelay.v1.RevokeTenantResponse
-	53, // 53: fedrelay.v1.AdminService.GetInventory:output_type -> fedrelay.v1.GetInventoryResponse
-	27, // [27:54] is the sub-list for method output_type
-	0,  // [0:27] is the sub-list for method input_type
+	5,  // 4: fedrelay.v1.AdminService.ListAudit:input_type -> fedrelay.v1.ListAuditRequest
+	6,  // 5: fedrelay.v1.AdminService.VerifyAudit:input_type -> fedrelay.v1.VerifyAuditRequest
+	7,  // 6: fedrelay.v1.AdminService.GetPeer:input_type -> fedrelay.v1.GetPeerRequest
+	8,  // 7: fedrelay.v1.AdminService.CheckPeer:input_type -> fedrelay.v1.CheckPeerRequest
+	9,  // 8: fedrelay.v1.AdminService.RetryPeer:input_type -> fedrelay.v1.RetryPeerRequest
+	10, // 9: fedrelay.v1.AdminService.PausePeer:input_type -> fedrelay.v1.PausePeerRequest
+	11, // 10: fedrelay.v1.AdminService.ResumePeer:input_type -> fedrelay.v1.ResumePeerRequest
+	12, // 11: fedrelay.v1.AdminService.RevokePeerKey:input_type -> fedrelay.v1.RevokePeerKeyRequest
+	13, // 12: fedrelay.v1.AdminService.RotateIdentity:input_type -> fedrelay.v1.RotateIdentityRequest
+	14, // 13: fedrelay.v1.AdminService.Reload:input_type -> fedrelay.v1.ReloadRequest
+	15, // 14: fedrelay.v1.AdminService.GetConfig:input_type -> fedrelay.v1.GetConfigRequest
+	16, // 15: fedrelay.v1.AdminService.PeekQueue:input_type -> fedrelay.v1.PeekQueueRequest
+	17, // 16: fedrelay.v1.AdminService.PurgeQueue:input_type -> fedrelay.v1.PurgeQueueRequest
+	18, // 17: fedrelay.v1.AdminService.ListDeadLetters:input_type -> fedrelay.v1.ListDeadLettersRequest
+	19, // 18: fedrelay.v1.AdminService.ReplayDeadLetters:input_type -> fedrelay.v1.ReplayDeadLettersRequest
+	20, // 19: fedrelay.v1.AdminService.PurgeDeadLetters:input_type -> fedrelay.v1.PurgeDeadLettersRequest
+	21, // 20: fedrelay.v1.AdminService.RemovePeer:input_type -> fedrelay.v1.RemovePeerRequest
+	22, // 21: fedrelay.v1.AdminService.GetCollection:input_type -> fedrelay.v1.GetCollectionRequest
+	23, // 22: fedrelay.v1.AdminService.RemoveCollection:input_type -> fedrelay.v1.RemoveCollectionRequest
+	24, // 23: fedrelay.v1.AdminService.ResolveIncident:input_type -> fedrelay.v1.ResolveIncidentRequest
+	25, // 24: fedrelay.v1.AdminService.AddTenant:input_type -> fedrelay.v1.AddTenantRequest
+	26, // 25: fedrelay.v1.AdminService.ListTenants:input_type -> fedrelay.v1.ListTenantsRequest
+	27, // 26: fedrelay.v1.AdminService.RotateTenant:input_type -> fedrelay.v1.RotateTenantRequest
+	28, // 27: fedrelay.v1.AdminService.RevokeTenant:input_type -> fedrelay.v1.RevokeTenantRequest
+	29, // 28: fedrelay.v1.AdminService.GetInventory:input_type -> fedrelay.v1.GetInventoryRequest
+	30, // 29: fedrelay.v1.AdminService.Status:output_type -> fedrelay.v1.StatusResponse
+	31, // 30: fedrelay.v1.AdminService.VerifyCollection:output_type -> fedrelay.v1.VerifyCollectionResponse
+	32, // 31: fedrelay.v1.AdminService.RecoverCollection:output_type -> fedrelay.v1.RecoverCollectionResponse
+	1,  // 32: fedrelay.v1.AdminService.Backup:output_type -> fedrelay.v1.BackupResponse
+	33, // 33: fedrelay.v1.AdminService.ListAudit:output_type -> fedrelay.v1.ListAuditResponse
+	34, // 34: fedrelay.v1.AdminService.VerifyAudit:output_type -> fedrelay.v1.VerifyAuditResponse
+	35, // 35: fedrelay.v1.AdminService.GetPeer:output_type -> fedrelay.v1.GetPeerResponse
+	36, // 36: fedrelay.v1.AdminService.CheckPeer:output_type -> fedrelay.v1.CheckPeerResponse
+	37, // 37: fedrelay.v1.AdminService.RetryPeer:output_type -> fedrelay.v1.RetryPeerResponse
+	38, // 38: fedrelay.v1.AdminService.PausePeer:output_type -> fedrelay.v1.PausePeerResponse
+	39, // 39: fedrelay.v1.AdminService.ResumePeer:output_type -> fedrelay.v1.ResumePeerResponse
+	40, // 40: fedrelay.v1.AdminService.RevokePeerKey:output_type -> fedrelay.v1.RevokePeerKeyResponse
+	41, // 41: fedrelay.v1.AdminService.RotateIdentity:output_type -> fedrelay.v1.RotateIdentityResponse
+	42, // 42: fedrelay.v1.AdminService.Reload:output_type -> fedrelay.v1.ReloadResponse
+	43, // 43: fedrelay.v1.AdminService.GetConfig:output_type -> fedrelay.v1.GetConfigResponse
+	44, // 44: fedrelay.v1.AdminService.PeekQueue:output_type -> fedrelay.v1.PeekQueueResponse
+	45, // 45: fedrelay.v1.AdminService.PurgeQueue:output_type -> fedrelay.v1.PurgeQueueResponse
+	46, // 46: fedrelay.v1.AdminService.ListDeadLetters:output_type -> fedrelay.v1.ListDeadLettersResponse
+	47, // 47: fedrelay.v1.AdminService.ReplayDeadLetters:output_type -> fedrelay.v1.ReplayDeadLettersResponse
+	48, // 48: fedrelay.v1.AdminService.PurgeDeadLetters:output_type -> fedrelay.v1.PurgeDeadLettersResponse
+	49, // 49: fedrelay.v1.AdminService.RemovePeer:output_type -> fedrelay.v1.RemovePeerResponse
+	50, // 50: fedrelay.v1.AdminService.GetCollection:output_type -> fedrelay.v1.GetCollectionResponse
+	51, // 51: fedrelay.v1.AdminService.RemoveCollection:output_type -> fedrelay.v1.RemoveCollectionResponse
+	52, // 52: fedrelay.v1.AdminService.ResolveIncident:output_type -> fedrelay.v1.ResolveIncidentResponse
+	53, // 53: fedrelay.v1.AdminService.AddTenant:output_type -> fedrelay.v1.AddTenantResponse
+	54, // 54: fedrelay.v1.AdminService.ListTenants:output_type -> fedrelay.v1.ListTenantsResponse
+	55, // 55: fedrelay.v1.AdminService.RotateTenant:output_type -> fedrelay.v1.RotateTenantResponse
+	56, // 56: fedrelay.v1.AdminService.RevokeTenant:output_type -> fedrelay.v1.RevokeTenantResponse
+	57, // 57: fedrelay.v1.AdminService.GetInventory:output_type -> fedrelay.v1.GetInventoryResponse
+	29, // [29:58] is the sub-list for method output_type
+	0,  // [0:29] is the sub-list for method input_type
 	0,  // [0:0] is the sub-list for extension type_name
 	0,  // [0:0] is the sub-list for extension extendee
 	0,  // [0:0] is the sub-list for field type_name
@@ -278,6 +298,7 @@ func file_fedrelay_v1_admin_proto_init() {
 	if File_fedrelay_v1_admin_proto != nil {
 		return
 	}
+	file_fedrelay_v1_audit_proto_init()
 	file_fedrelay_v1_collections_proto_init()
 	file_fedrelay_v1_config_proto_init()
 	file_fedrelay_v1_inventory_proto_init()

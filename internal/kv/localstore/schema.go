@@ -15,6 +15,10 @@ const (
 	orderTable     = "O" // by number: the key in operationTable
 	lastNumberRow  = "N"
 
+	auditTable   = "u" // by number: an entry
+	auditHeadRow = "U"
+	settingsRow  = "S" // hashes of the settings that the audit log last saw
+
 	decisionTable = "d" // by keyed hash of kind, subject and name
 )
 
@@ -25,6 +29,7 @@ var Schema = kv.NewSchema(
 	declare("local.pauses", "links", state.Authoritative, "until resumed", pauseTable),
 	declare("local.accepted-keys", "links", state.Rebuildable, "until the next hello", acceptsTable),
 	declare("local.operations", "admin", state.Authoritative, "7 days, or 10,000 calls", operationTable, orderTable, lastNumberRow),
+	declare("local.audit", "audit", state.Authoritative, "the latest 100,000 entries", auditTable, auditHeadRow, settingsRow),
 	declare("local.decisions", "admin", state.Rebuildable, "for ever, as a mirror of the ledger's", decisionTable),
 )
 

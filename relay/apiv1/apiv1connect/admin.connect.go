@@ -34,6 +34,10 @@ const (
 	AdminServiceRecoverCollectionProcedure = "/fedrelay.v1.AdminService/RecoverCollection"
 	// AdminServiceBackupProcedure is the procedure name of the AdminService's Backup RPC.
 	AdminServiceBackupProcedure = "/fedrelay.v1.AdminService/Backup"
+	// AdminServiceListAuditProcedure is the procedure name of the AdminService's ListAudit RPC.
+	AdminServiceListAuditProcedure = "/fedrelay.v1.AdminService/ListAudit"
+	// AdminServiceVerifyAuditProcedure is the procedure name of the AdminService's VerifyAudit RPC.
+	AdminServiceVerifyAuditProcedure = "/fedrelay.v1.AdminService/VerifyAudit"
 	// AdminServiceGetPeerProcedure is the procedure name of the AdminService's GetPeer RPC.
 	AdminServiceGetPeerProcedure = "/fedrelay.v1.AdminService/GetPeer"
 	// AdminServiceCheckPeerProcedure is the procedure name of the AdminService's CheckPeer RPC.
@@ -115,6 +119,20 @@ var (
 			StreamType: connect.StreamTypeServer,
 			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("Backup"),
 			Procedure:  AdminServiceBackupProcedure,
+		}
+	})
+	adminServiceListAuditSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("ListAudit"),
+			Procedure:  AdminServiceListAuditProcedure,
+		}
+	})
+	adminServiceVerifyAuditSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("VerifyAudit"),
+			Procedure:  AdminServiceVerifyAuditProcedure,
 		}
 	})
 	adminServiceGetPeerSpec = sync.OnceValue(func() connect.Spec {
@@ -292,6 +310,10 @@ type AdminServiceClient interface {
 	// Backup streams a backup, which is whole only if the call ends without an
 	// error. It is encrypted under the master key, which is not in it.
 	Backup(context.Context, *apiv1.BackupRequest) (AdminServiceBackupClientStream, error)
+	// ListAudit lists the admin actions and changes of configuration.
+	ListAudit(context.Context, *apiv1.ListAuditRequest) (*apiv1.ListAuditResponse, error)
+	// VerifyAudit looks for an edit or a cut in the audit log.
+	VerifyAudit(context.Context, *apiv1.VerifyAuditRequest) (*apiv1.VerifyAuditResponse, error)
 	// GetPeer describes one peer in full.
 	GetPeer(context.Context, *apiv1.GetPeerRequest) (*apiv1.GetPeerResponse, error)
 	// CheckPeer tries name, UDP, handshake, key and hello in turn.
@@ -379,6 +401,10 @@ type AdminServiceHandler interface {
 	// Backup streams a backup, which is whole only if the call ends without an
 	// error. It is encrypted under the master key, which is not in it.
 	Backup(context.Context, *apiv1.BackupRequest, AdminServiceBackupServerStream) error
+	// ListAudit lists the admin actions and changes of configuration.
+	ListAudit(context.Context, *apiv1.ListAuditRequest) (*apiv1.ListAuditResponse, error)
+	// VerifyAudit looks for an edit or a cut in the audit log.
+	VerifyAudit(context.Context, *apiv1.VerifyAuditRequest) (*apiv1.VerifyAuditResponse, error)
 	// GetPeer describes one peer in full.
 	GetPeer(context.Context, *apiv1.GetPeerRequest) (*apiv1.GetPeerResponse, error)
 	// CheckPeer tries name, UDP, handshake, key and hello in turn.
@@ -437,6 +463,8 @@ func RegisterAdminServiceHandler(server *connect.Server, svc AdminServiceHandler
 		connect.Method{Spec: adminServiceVerifyCollectionSpec(), Handler: adapter.verifyCollection},
 		connect.Method{Spec: adminServiceRecoverCollectionSpec(), Handler: adapter.recoverCollection},
 		connect.Method{Spec: adminServiceBackupSpec(), Handler: adapter.backup},
+		connect.Method{Spec: adminServiceListAuditSpec(), Handler: adapter.listAudit},
+		connect.Method{Spec: adminServiceVerifyAuditSpec(), Handler: adapter.verifyAudit},
 		connect.Method{Spec: adminServiceGetPeerSpec(), Handler: adapter.getPeer},
 		connect.Method{Spec: adminServiceCheckPeerSpec(), Handler: adapter.checkPeer},
 		connect.Method{Spec: adminServiceRetryPeerSpec(), Handler: adapter.retryPeer},
@@ -495,6 +523,14 @@ func (UnimplementedAdminServiceHandler) RecoverCollection(context.Context, *apiv
 
 func (UnimplementedAdminServiceHandler) Backup(context.Context, *apiv1.BackupRequest, AdminServiceBackupServerStream) error {
 	return connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.Backup is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) ListAudit(context.Context, *apiv1.ListAuditRequest) (*apiv1.ListAuditResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.ListAudit is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) VerifyAudit(context.Context, *apiv1.VerifyAuditRequest) (*apiv1.VerifyAuditResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.VerifyAudit is not implemented")
 }
 
 func (UnimplementedAdminServiceHandler) GetPeer(context.Context, *apiv1.GetPeerRequest) (*apiv1.GetPeerResponse, error) {
@@ -623,6 +659,22 @@ func (c *adminServiceClient) Backup(ctx context.Context, req *apiv1.BackupReques
 		return AdminServiceBackupClientStream{}, err
 	}
 	return AdminServiceBackupClientStream{stream: stream}, nil
+}
+
+func (c *adminServiceClient) ListAudit(ctx context.Context, req *apiv1.ListAuditRequest) (*apiv1.ListAuditResponse, error) {
+	var res apiv1.ListAuditResponse
+	if err := c.client.CallUnary(ctx, adminServiceListAuditSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) VerifyAudit(ctx context.Context, req *apiv1.VerifyAuditRequest) (*apiv1.VerifyAuditResponse, error) {
+	var res apiv1.VerifyAuditResponse
+	if err := c.client.CallUnary(ctx, adminServiceVerifyAuditSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
 }
 
 func (c *adminServiceClient) GetPeer(ctx context.Context, req *apiv1.GetPeerRequest) (*apiv1.GetPeerResponse, error) {
@@ -853,6 +905,30 @@ func (h adminServiceHandler) backup(ctx context.Context, _ connect.Spec, stream 
 		return err
 	}
 	return h.svc.Backup(ctx, &req, AdminServiceBackupServerStream{stream: stream})
+}
+
+func (h adminServiceHandler) listAudit(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.ListAuditRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.ListAudit(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) verifyAudit(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.VerifyAuditRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.VerifyAudit(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
 }
 
 func (h adminServiceHandler) getPeer(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {

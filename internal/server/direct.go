@@ -1,0 +1,48 @@
+package server
+
+import (
+	"context"
+	"errors"
+
+	"connectrpc.com/connect/v2"
+	"connectrpc.com/connect/v2/connectinprocess"
+
+	"github.com/fedrelay/fedrelay/internal/audit"
+	"github.com/fedrelay/fedrelay/internal/tenant"
+	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
+)
+
+// Direct is how a command calls an admin service on a stopped relay's directory.
+// Its calls are audited as a running relay's are, and fail with the service's own
+// errors. Once stop returns, none is running.
+func Direct(admin apiv1connect.AdminServiceHandler, begin Auditor) (_ apiv1connect.AdminServiceClient, stop func()) {
+	s, caller := new(Server), &tenant.Caller{Name: audit.Command, Grants: tenant.Grants{Role: tenant.Admin}}
+	s.stopping, s.stop = context.WithCancel(context.Background())
+	rpc := connect.NewServer(func(next connect.ServerFunc) connect.ServerFunc {
+		return func(ctx context.Context, spec connect.Spec, stream connect.ServerStream) error {
+			return s.run(tenant.With(ctx, caller), func(ctx context.Context) error { return next(ctx, spec, stream) })
+		}
+	}, audited(begin))
+	apiv1connect.RegisterAdminServiceHandler(rpc, admin)
+
+	client := connect.NewClient(connectinprocess.New(rpc), func(next connect.ClientFunc) connect.ClientFunc {
+		return func(ctx context.Context, spec connect.Spec) (connect.ClientStream, error) {
+			stream, err := next(ctx, spec)
+			return directStream{stream}, err
+		}
+	})
+	return apiv1connect.NewAdminServiceClient(client), func() {
+		s.refuseCalls()
+		s.running.Wait()
+	}
+}
+
+type directStream struct{ connect.ClientStream }
+
+func (s directStream) Receive(msg any) error {
+	err := s.ClientStream.Receive(msg)
+	if failure, ok := errors.AsType[*connect.Error](err); ok && failure.Unwrap() != nil {
+		return failure.Unwrap()
+	}
+	return err
+}
