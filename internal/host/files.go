@@ -147,7 +147,7 @@ func (h Host) Size(path string) (total int64) {
 	names, _ := h.FS.List(path)
 	for _, name := range names {
 		if info, err := h.FS.Stat(filepath.Join(path, name)); err == nil && !info.IsDir() {
-			total += info.Size()
+			total += sizeOf(info)
 		}
 	}
 	return total

@@ -7,6 +7,7 @@
 package kv
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -78,8 +79,9 @@ type Engine struct {
 	space   space
 	marks   *Store
 
-	stop   context.CancelFunc
-	upkeep sync.WaitGroup
+	running context.Context // until Close
+	stop    context.CancelFunc
+	upkeep  sync.WaitGroup
 
 	mu       sync.Mutex
 	stores   map[string]*Store   // by subject
@@ -107,9 +109,10 @@ func NewEngine(cfg Config) *Engine {
 	if cfg.Metrics != nil {
 		cfg.Metrics.MustRegister(e.latency)
 	}
+	e.initSpace()
 	e.marks = e.newStore(MarksSubject, filepath.Join(cfg.Ledger, "marks"), MarksSchema)
 	ctx, stop := context.WithCancel(context.Background())
-	e.stop = stop
+	e.running, e.stop = ctx, stop
 	e.upkeep.Go(func() { e.keepUp(ctx) })
 	e.upkeep.Go(func() { e.reclaim(ctx) })
 	return e
@@ -136,6 +139,7 @@ func (e *Engine) Store(subject, dir string, schema *Schema) (*Store, error) {
 	if err != nil {
 		return nil, err
 	}
+	s.volume.reserve.stored.Add(s.DiskBytes())
 	if err := e.checkMark(s); err != nil && s.Err() == nil {
 		return nil, errors.Join(err, s.shut())
 	}
@@ -150,7 +154,7 @@ func (e *Engine) newStore(subject, dir string, schema *Schema) *Store {
 	if e.cfg.Life != nil {
 		life = e.cfg.Life(subject)
 	}
-	return &Store{
+	s := &Store{
 		engine:  e,
 		born:    life << lifeShift,
 		subject: subject,
@@ -160,6 +164,8 @@ func (e *Engine) newStore(subject, dir string, schema *Schema) *Store {
 		epoch:   history.Epoch(e.cfg.Host.Uint64()),
 		turn:    make(chan struct{}, 1),
 	}
+	s.volume = cmp.Or(e.space.volumeOf(dir), e.space.volumes[0])
+	return s
 }
 
 // Close syncs, marks and closes every store. No transaction may be under way.

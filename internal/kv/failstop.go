@@ -39,6 +39,9 @@ func (fs *failStop) Create(name string, category vfs.DiskWriteCategory) (vfs.Fil
 			fs.store.fatal(err)
 		}
 	}
+	if category == compactionOutput {
+		fs.store.restIfCrowded()
+	}
 	f, err := fs.FS.Create(name, category)
 	return fs.created(name, f, err)
 }
@@ -70,7 +73,7 @@ func (fs *failStop) Remove(name string) error {
 }
 
 func (fs *failStop) check(err error) error {
-	if err != nil && fs.logging.Load() {
+	if err != nil && fs.logging.Load() && !errors.Is(err, errNoRoomToCompact) {
 		fs.store.fatal(err)
 	}
 	return err
@@ -103,8 +106,8 @@ func (f failStopFile) SyncData() error { return f.check(f.File.SyncData()) }
 func (f failStopFile) Close() error    { return f.check(f.File.Close()) }
 
 func (f failStopFile) check(err error) error {
-	if err != nil {
+	if err != nil && !errors.Is(err, errNoRoomToCompact) {
 		f.store.fatal(err)
 	}
-	return nil
+	return err
 }

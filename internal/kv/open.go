@@ -9,6 +9,7 @@ import (
 	"github.com/cockroachdb/pebble/v2"
 	"github.com/cockroachdb/pebble/v2/bloom"
 
+	"github.com/fedrelay/fedrelay/internal/host"
 	"github.com/fedrelay/fedrelay/internal/keys"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 )
@@ -57,7 +58,7 @@ func (s *Store) openDB() error {
 
 func (s *Store) unavailable(err error) error {
 	reason := refusal.Unavailable
-	if errors.Is(err, syscall.ENOSPC) {
+	if host.NoSpace(err) {
 		reason = refusal.DiskFull
 	}
 	return refusal.Errorf(reason, "cannot open the store %s: %v", s.subject, err)
@@ -190,6 +191,8 @@ func (s *Store) options() *pebble.Options {
 func (s *Store) backgroundError(err error) {
 	switch {
 	case errors.Is(err, pebble.ErrCancelledCompaction):
+	case errors.Is(err, errNoRoomToCompact):
+		s.crowdedOut(err)
 	case pebble.IsCorruptionError(err):
 		_ = s.quarantine(err)
 	default:

@@ -31,6 +31,7 @@ func (e *Engine) reclaim(ctx context.Context) {
 			return
 		case <-tick:
 		}
+		e.relieve(ctx)
 		for _, s := range e.members(e.littered) {
 			garbage := s.garbage.Load()
 			if garbage-seen[s] >= calmBytes || ctx.Err() != nil {
@@ -40,20 +41,20 @@ func (e *Engine) reclaim(ctx context.Context) {
 			e.include(e.littered, s, false)
 			if delete(seen, s); garbage >= s.DiskBytes()/2 {
 				s.garbage.Add(-garbage)
-				s.compact(ctx)
+				_ = s.compact(ctx) // If it lacked room, relieve takes over.
 			}
 		}
 	}
 }
 
-func (s *Store) compact(ctx context.Context) {
-	if s.begin() != nil {
-		return
+func (s *Store) compact(ctx context.Context) error {
+	if err := s.begin(); err != nil {
+		return err
 	}
 	db := s.db
 	s.addUsers(1)
 	s.end()
 	defer s.addUsers(-1)
 	// A compaction that fails has been through backgroundError already.
-	_ = db.Compact(ctx, []byte{0}, []byte{0xff}, true)
+	return db.Compact(ctx, []byte{0}, []byte{0xff}, true)
 }

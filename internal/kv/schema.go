@@ -108,11 +108,12 @@ var CommonKinds = []Kind{{
 }}
 
 // fileEnd says where a file that starts at key must end: see [Kind.Log]. A store
-// that takes in little is better off with few files.
+// that takes in little is better off with few files, unless its disk has no room
+// for rewriting them.
 func (s *Store) fileEnd(key []byte) []byte {
 	bounds := s.schema.logBounds
 	i := slices.IndexFunc(bounds, func(bound []byte) bool { return bytes.Compare(bound, key) > 0 })
-	if i < 0 || s.written.Load() < memTableBytes/2 {
+	if i < 0 || s.written.Load() < memTableBytes/2 && !s.volume.short.Load() {
 		return nil
 	}
 	return bounds[i]

@@ -1,8 +1,10 @@
 package kv
 
 import (
+	"context"
 	"fmt"
 	"math"
+	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -21,11 +23,49 @@ const (
 )
 
 type space struct {
+	volumes [2]*volume   // of the data and of the ledger, which may be on one disk
+	minFree atomic.Int64 // as last set
 	written atomic.Int64 // since the last measurement
 
 	mu       sync.Mutex
 	measured time.Time
 	shortage string // empty while there is room
+}
+
+// A volume is a directory of stores, and the disk that it is on.
+type volume struct {
+	dir     string
+	reserve reserve
+	// As last measured: the free bytes, and whether they are too few.
+	free  atomic.Int64
+	short atomic.Bool
+}
+
+// initSpace puts the reserves behind the engine's file system.
+func (e *Engine) initSpace() {
+	e.space.minFree.Store(e.cfg.MinFree)
+	for i, dir := range []string{e.cfg.Data, e.cfg.Ledger} {
+		e.space.volumes[i] = &volume{dir: dir, reserve: reserve{host: e.cfg.Host, dir: filepath.Join(dir, ReserveDir)}}
+	}
+	e.cfg.Host.FS = reserveFS{e.cfg.Host.FS, &e.space}
+}
+
+// volumeOf returns nil for a path that is in neither directory.
+func (sp *space) volumeOf(path string) *volume {
+	for _, v := range sp.volumes {
+		if relative, err := filepath.Rel(v.dir, path); err == nil && filepath.IsLocal(relative) {
+			return v
+		}
+	}
+	return nil
+}
+
+// SetMinFree replaces [Config.MinFree], from the next write on.
+func (e *Engine) SetMinFree(bytes int64) {
+	e.space.mu.Lock()
+	defer e.space.mu.Unlock()
+	e.space.minFree.Store(bytes)
+	e.space.measured = time.Time{}
 }
 
 // CheckSpace refuses with DISK_FULL while the disk is nearly full. A write that
@@ -38,7 +78,7 @@ func (e *Engine) CheckSpace() error {
 	defer e.space.mu.Unlock()
 	if time.Since(e.space.measured) >= spaceInterval || e.space.written.Load() >= spaceBytes {
 		e.space.written.Store(0)
-		e.space.measured, e.space.shortage = time.Now(), e.shortage()
+		e.space.measured, e.space.shortage = time.Now(), e.measure()
 		if id := (incident.ID{Kind: incident.Capacity, Subject: "disk"}); e.space.shortage != "" {
 			e.cfg.Incidents.Set(id, e.space.shortage)
 		} else {
@@ -51,22 +91,60 @@ func (e *Engine) CheckSpace() error {
 	return nil
 }
 
-// SetMinFree replaces [Config.MinFree], from the next write on.
-func (e *Engine) SetMinFree(bytes int64) {
-	e.space.mu.Lock()
-	defer e.space.mu.Unlock()
-	e.cfg.MinFree, e.space.measured = bytes, time.Time{}
-}
-
-func (e *Engine) shortage() string {
-	for _, dir := range []string{e.cfg.Data, e.cfg.Ledger} {
+func (e *Engine) measure() (shortage string) {
+	minFree := e.space.minFree.Load()
+	for _, v := range e.space.volumes {
 		// A file system that cannot say how full it is gets no guard.
-		if usage, err := e.cfg.Host.FS.GetDiskUsage(dir); err == nil && usage.AvailBytes < uint64(e.cfg.MinFree) {
-			return fmt.Sprintf("the disk of %s has %s free, under storage.min_free (%s); free some space or let the queues drain",
-				dir, humanize.IBytes(usage.AvailBytes), humanize.IBytes(uint64(e.cfg.MinFree)))
+		usage, err := e.cfg.Host.FS.GetDiskUsage(v.dir)
+		short := err == nil && usage.AvailBytes < uint64(minFree)
+		v.free.Store(int64(usage.AvailBytes))
+		if v.short.Store(short); short && shortage == "" {
+			shortage = fmt.Sprintf("the disk of %s has %s free, under storage.min_free (%s); free some space or let the queues drain",
+				v.dir, humanize.IBytes(usage.AvailBytes), humanize.IBytes(uint64(minFree)))
 		}
 	}
-	return ""
+	return shortage
+}
+
+// GuardSpace has the engine watch its disks and keep its reserves, until it is
+// closed. Any engine draws on a reserve, but only one that serves should take it.
+func (e *Engine) GuardSpace() {
+	for _, v := range e.space.volumes {
+		v.reserve.adopt()
+	}
+	e.keepReserves()
+	e.upkeep.Go(func() { e.guardSpace(e.running) })
+}
+
+func (e *Engine) guardSpace(ctx context.Context) {
+	for tick := time.Tick(upkeepInterval); ctx.Err() == nil; e.keepReserves() {
+		select {
+		case <-ctx.Done(): // The next start may need a reserve for the last writes.
+		case <-tick:
+		}
+	}
+}
+
+func (e *Engine) keepReserves() {
+	for _, v := range e.space.volumes {
+		usage, err := e.cfg.Host.FS.GetDiskUsage(v.dir)
+		if err == nil {
+			err = v.reserve.adjust(int64(usage.AvailBytes), e.space.minFree.Load())
+		}
+		if err != nil {
+			e.cfg.Log.Debug("reserve not taken", "dir", v.reserve.dir, "error", err)
+		}
+	}
+	_ = e.CheckSpace() // It sets or clears its incident.
+}
+
+// countWritten counts the bytes of a commit.
+func (s *Store) countWritten(bytes int64) {
+	s.written.Add(bytes)
+	s.engine.space.written.Add(bytes)
+	if s.volume.reserve.stored.Add(bytes); s.volume.short.Load() {
+		s.borrowed.Add(bytes)
+	}
 }
 
 // DiskBytes adds up the store's files, without opening it.

@@ -25,6 +25,7 @@ type Store struct {
 	born         uint64       // this life's change numbers are above it
 	garbage      atomic.Int64 // bytes deleted since the last compaction of it all
 	written      atomic.Int64 // bytes, since the relay started
+	squeezing
 
 	// turn is held by the one transaction that may write, and to open or close
 	// the database. It is a channel because its holder may wait for the disk,
@@ -80,6 +81,7 @@ func (s *Store) Apply(fn func(*Tx) error) (history.Position, error) {
 }
 
 func (s *Store) apply(fn func(*Tx) error) (at history.Position, wrote bool, err error) {
+	s.makeRoom()
 	if err := s.begin(); err != nil {
 		return at, false, err
 	}
@@ -91,13 +93,12 @@ func (s *Store) apply(fn func(*Tx) error) (at history.Position, wrote bool, err 
 		return s.head.Position, false, err
 	}
 	tx.writeHead(s.head)
+	s.countWritten(int64(batch.Len())) // Commit empties a large batch.
 	if err := batch.Commit(pebble.NoSync); err != nil {
 		s.fatal(err)
 	}
 	s.head = tx.head
 	s.addGarbage(tx.garbage)
-	s.written.Add(int64(batch.Len()))
-	s.engine.space.written.Add(int64(batch.Len()))
 
 	s.mu.Lock()
 	s.applied = s.head.Position

@@ -94,6 +94,7 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 		return err
 	}
 	n.closers = append(n.closers, n.close)
+	n.engine.GuardSpace()
 	if n.tenants, err = tenant.Open(h, n.ring, n.decisions, token); err != nil {
 		return err
 	}

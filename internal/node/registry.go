@@ -67,7 +67,11 @@ func fileKinds(cfg *config.Relay) []fileKind {
 		}}
 	}
 	in, paths := func(name string) string { return filepath.Join(cfg.Dir, name) }, cfg.Paths
+	reserve := declare("disk.reserve", "engine", state.Clear, "until the disk is full", false,
+		filepath.Join(paths.Data, kv.ReserveDir), filepath.Join(paths.Ledger, kv.ReserveDir))
+	reserve.Authority = state.Ephemeral
 	return []fileKind{
+		reserve,
 		declare("config", "operator", state.Clear, "until removed", true, in(settingsFile), in("peers"), in("collections")),
 		declare("keys.master", "keys", state.Clear, "until rotated", false, paths.MasterKey),
 		declare("keys.keyring", "keys", state.Wrapped, "for ever", true, paths.Keyring),

@@ -50,6 +50,7 @@ func newStorage(h host.Host, cfg *config.Relay, ring *keys.Ring, log *slog.Logge
 		Host: h, Ring: ring, Incidents: s.incidents, Log: log, Metrics: metrics, Frugal: metrics == nil,
 		Data: cfg.Paths.Data, Ledger: cfg.Paths.Ledger, MinFree: cfg.Storage.MinFree, Life: s.life,
 	})
+	s.host.FS = s.engine.FS()
 	return s
 }
 

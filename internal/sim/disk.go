@@ -55,6 +55,9 @@ func (d *disk) current() *vfs.MemFS {
 func (d *disk) create(op, path string, open func(*vfs.MemFS) (vfs.File, error)) (vfs.File, error) {
 	f := &file{disk: d, path: path}
 	err := d.write(op, path, func(on *vfs.MemFS) (err error) {
+		if err := d.claim(on, path, 1); err != nil && op == "create" {
+			return err
+		}
 		f.on = on
 		f.File, err = open(on)
 		return err
@@ -157,6 +160,9 @@ func (f *file) put(b []byte, offset int64, direct func() (int, error)) (n int, e
 		r.world.T.Errorf("P7: %s wrote clear text to %s", r.Domain, f.path)
 	}
 	err = f.disk.write("write", f.path, func(on *vfs.MemFS) (err error) {
+		if err := f.disk.claim(on, f.path, offset+int64(len(b))); err != nil {
+			return err
+		}
 		if on == f.on {
 			n, err = direct()
 			return err

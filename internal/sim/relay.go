@@ -42,6 +42,7 @@ type Relay struct {
 
 	world   *World
 	disk    *vfs.MemFS
+	space   space
 	skew    atomic.Int64
 	spawned uint64
 	process *Process

@@ -21,7 +21,7 @@ func (s *Store) Lease(d queue.Demand) (queue.Offer, error) {
 	}
 	var depends history.Position
 	_, err := s.apply(func(tx *txn) error {
-		for expired, opened := 0, 0; out.Left.Messages > 0 && !tx.Failed(); {
+		for opened := 0; out.Left.Messages > 0 && !tx.Failed(); {
 			o := s.leases.next(d)
 			if o == nil {
 				break
@@ -30,7 +30,7 @@ func (s *Store) Lease(d queue.Demand) (queue.Offer, error) {
 			case h == nil:
 			case h.expired(tx.now):
 				s.expire(tx, s.in, h)
-				if expired++; expired >= sweepSteps {
+				if tx.expiredEnough() {
 					out.Retry = time.Nanosecond
 					return nil
 				}

@@ -47,7 +47,7 @@ var Schema = kv.NewSchema(
 	deadlines("inbox.deadlines", inPrefix),
 
 	kv.Kind{Kind: kept("dead.runs", "queue.dead_letter_ttl"), Tables: []string{deadTable}},
-	kv.Kind{Kind: kept("dead.messages", "queue.dead_letter_ttl"), Tables: []string{deadBodyTable}},
+	kv.Kind{Kind: kept("dead.messages", "queue.dead_letter_ttl"), Tables: []string{deadBodyTable}, Log: true},
 )
 
 const (

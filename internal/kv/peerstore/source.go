@@ -53,11 +53,10 @@ const stampBytes = 64
 // reader fills one batch.
 type reader struct {
 	*Store
-	tx      *txn
-	budget  queue.Budget
-	opened  int // bytes of runs
-	spent   bool
-	expired int
+	tx     *txn
+	budget queue.Budget
+	opened int // bytes of runs
+	spent  bool
 }
 
 func (r *reader) read(l *lane, place queue.Place) (out queue.Stretch) {
@@ -66,7 +65,7 @@ func (r *reader) read(l *lane, place queue.Place) (out queue.Stretch) {
 	for h := range r.out.heads(r.tx, l, firstRun) {
 		if h.expired(r.tx.now) {
 			r.expire(r.tx, r.out, h)
-			if r.expired++; r.expired >= sweepSteps {
+			if r.tx.expiredEnough() {
 				r.spent, out.More = true, true
 				return out
 			}

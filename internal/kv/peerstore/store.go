@@ -88,6 +88,7 @@ type txn struct {
 	now time.Time
 	// changed is set by whatever alters the totals, which are then written.
 	changed bool
+	expired struct{ runs, bytes int }
 }
 
 // apply runs fn as a transaction, and leaves it to the caller to wait for as

@@ -13,6 +13,9 @@ const (
 	// sweepSteps bounds the rows of each kind that one transaction clears
 	// away, and with that its memory and how long others wait for it.
 	sweepSteps = 32
+	// sweepBytes bounds the runs that it copies into dead letters, and with that
+	// the disk that it needs.
+	sweepBytes = 1 << 20
 	// expiryHorizon is how far ahead a sweep looks for the next deadline, so
 	// as not to step over a week of deleted ones.
 	expiryHorizon = time.Hour
@@ -37,22 +40,30 @@ func (s *Store) Sweep(limits config.Peer) (more bool, err error) {
 }
 
 func (s *Store) due(now time.Time, limits config.Peer) bool {
-	return s.out.expiryDue(now) || s.in.expiryDue(now) || s.dead.due(now, limits.Queue) ||
+	return s.expiryDue(s.out, now) || s.expiryDue(s.in, now) || s.dead.due(now, limits.Queue) ||
 		s.out.ids.due(now, limits.Queue) || s.in.ids.due(now, limits.Queue) || s.late.due(now, lateLimits(limits)) ||
 		s.memos.due(now, limits.Inbound)
 }
 
-func (b *box) expiryDue(now time.Time) bool { return b.messages > 0 && !now.Before(b.nextExpiry) }
+// expiryDue is false while the disk has no room for dead letters. What has
+// expired is neither shipped nor offered meanwhile.
+func (s *Store) expiryDue(b *box, now time.Time) bool {
+	return b.messages > 0 && !now.Before(b.nextExpiry) && !s.kv.Cramped()
+}
+
+func (tx *txn) expiredEnough() bool {
+	return tx.expired.runs >= sweepSteps || tx.expired.bytes >= sweepBytes
+}
 
 func (s *Store) expireDue(tx *txn, b *box) {
-	if !b.expiryDue(tx.now) {
+	if !s.expiryDue(b, tx.now) {
 		return
 	}
 	tx.changed = true
-	steps, horizon := 0, tx.now.Add(expiryHorizon)
+	horizon := tx.now.Add(expiryHorizon)
 	for key := range tx.Keys(kv.Key(b.expiryTable, timeKey(b.nextExpiry)), kv.Key(b.expiryTable, timeKey(horizon))) {
 		b.nextExpiry = keyTime(kv.KeyNumber(key, b.expiryTable, 0))
-		if steps++; steps > sweepSteps || !b.expiryDue(tx.now) {
+		if tx.expiredEnough() || !s.expiryDue(b, tx.now) {
 			return
 		}
 		h := b.head(tx, b.byID[kv.KeyNumber(key, b.expiryTable, 1)], kv.KeyNumber(key, b.expiryTable, 2))
@@ -68,6 +79,8 @@ func (s *Store) expireDue(tx *txn, b *box) {
 // expire makes dead letters of what is left of a run.
 func (s *Store) expire(tx *txn, b *box, h *runHead) {
 	held := h.held(0, len(h.sizes))
+	tx.expired.runs++
+	tx.expired.bytes += h.bodyBytes
 	s.bury(tx, b, h, held, refusal.Expired)
 	s.remove(tx, b, h, held)
 	b.raiseFloor(tx, h.lane)

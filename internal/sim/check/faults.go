@@ -26,6 +26,8 @@ const (
 	stopped
 	jumped
 	rolledBack
+	filled
+	freed
 )
 
 // Rollback is an old copy put in place of a stopped relay's data.

@@ -43,6 +43,8 @@ func (j *judge) explains(in incident, by Moment) bool {
 	switch {
 	case in.kind == "rollback":
 		return j.wasRolledBack(in.relay, 0, by) || (kind == "peers" && j.wasRolledBack(name, 0, by))
+	case in.kind == "capacity" && in.subject == "disk":
+		return j.mayBeFull(in.relay, by, by)
 	case kind != "collections":
 		return false
 	case in.kind == "unauthorized":

@@ -60,6 +60,9 @@ func (j *judge) mayRefuse(c *call) bool {
 	if reason == "RECOVERING" || reason == "CURSOR_LOST" {
 		return (c.start < j.audited || reason == "CURSOR_LOST") && j.wasRolledBack(c.relay, 0, c.end)
 	}
+	if reason == "DISK_FULL" {
+		return addsData(c) && j.mayBeFull(c.relay, c.start, c.end)
+	}
 	switch c.req.(type) {
 	case *apiv1.SendRequest:
 		return reason == "QUEUE_FULL"

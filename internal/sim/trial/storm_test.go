@@ -22,6 +22,7 @@ type machine struct {
 	syncDelay time.Duration
 	restartAt time.Time
 	copies    []diskCopy
+	fullness
 }
 
 // fuse crashes a process at a write to come, be that during its next start.
@@ -49,6 +50,7 @@ func newStorm(t *trial, d dice) *storm {
 	s := &storm{trial: t, dice: d}
 	for _, r := range t.relays {
 		m := &machine{Relay: r}
+		s.freeDisk(m)
 		r.OnWrite = func(p *sim.Process, w sim.Write) error {
 			if f := m.fuse.Load(); f != nil && (w.Op == "sync" || !f.syncsOnly) && f.writes.Add(-1) == 0 {
 				t.history.Note(r.Domain, "fails at %v", w)
@@ -64,6 +66,7 @@ func newStorm(t *trial, d dice) *storm {
 	// So a seed has only a few kinds, and many of each.
 	s.faults = some(d, []func(*machine){
 		s.impair, s.partition, s.cutPower, s.crashAtWrite, s.failSync, s.slowDisk, s.restart,
+		s.fillDisk, s.fillDisk,
 		s.jumpClock, s.longOutage, s.wipe, s.rollBack, s.rollBack, s.backUpOrRestore,
 	}, 2, 7)
 	s.victims = some(d, s.victims, 1, len(s.victims))
@@ -93,12 +96,14 @@ func (s *storm) rage() {
 	}
 	for _, m := range s.machines {
 		m.fuse.Store(nil)
+		s.freeDisk(m)
 	}
 }
 
 func (s *storm) start(m *machine) {
 	s.history.Note(m.Domain, "STARTS")
 	m.Start()
+	m.roomySince = time.Now()
 	m.Process().SlowDown(m.syncDelay)
 	m.process.Store(m.Process())
 }
@@ -174,8 +179,11 @@ func (s *storm) restart(m *machine) {
 	m.restartAt = time.Now().Add(s.upTo(time.Second))
 }
 
-// halt stops a relay one way or the other.
-func (s *storm) halt(m *machine) { pick(s.dice, s.restart, s.cutPower)(m) }
+// halt stops a relay one way or the other, and makes room for the work on its disk.
+func (s *storm) halt(m *machine) {
+	s.freeDisk(m)
+	pick(s.dice, s.restart, s.cutPower)(m)
+}
 
 func (s *storm) jumpClock(m *machine) {
 	by := pick(s.dice, time.Second, time.Hour, 2*day, 10*day, 3650*day)
