@@ -41,6 +41,19 @@ func TestDeletionModel(t *testing.T) {
 	})
 }
 
+func TestUpgradeModel(t *testing.T) {
+	verify(t, model{file: "upgrade.pml", mustEnd: true}, map[string]string{
+		"NO_WITHDRAWAL":                  "newTable[i]",
+		"WITHDRAWAL_KEEPS_TABLES":        "newTable[i]",
+		"NO_DUAL_WRITE":                  "newTable[i]",
+		"CHECKPOINT_FIRST":               "newTable[i]",
+		"STAGE_READ_OUTSIDE_TRANSACTION": "newTable[i]",
+		"CONTRACT_UNFENCED":              "needsNew||",
+		"IRREVERSIBLE_UNFENCED":          "needsNew||",
+		"CONTRACT_UNASKED":               "finalized||",
+	})
+}
+
 func verify(t *testing.T, m model, flaws map[string]string) {
 	for _, tool := range []string{"spin", "gcc"} {
 		if _, err := exec.LookPath(tool); err != nil {
