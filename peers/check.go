@@ -160,7 +160,7 @@ func (l *link) answerCheck(err error) {
 }
 
 func (l *link) greeting() string {
-	text := fmt.Sprintf("%s speaks protocol %d", l.peer.domain, protocolVersion)
+	text := fmt.Sprintf("%s speaks protocol %d", l.peer.domain, ProtocolVersion)
 	if l.hello.GetPaused() {
 		text += ", and has paused this domain"
 	}

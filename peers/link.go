@@ -19,9 +19,10 @@ import (
 	"github.com/fedrelay/fedrelay/internal/wire"
 )
 
-const (
-	protocolVersion = 1
+// ProtocolVersion is that of the frames on a link.
+const ProtocolVersion = 1
 
+const (
 	maxControlBytes  = 4 << 10
 	heartbeatPadding = 64
 	// Heartbeats go three to the shorter of the two sides' timeouts, within these.
@@ -109,7 +110,7 @@ func (l *link) exchangeHellos(check bool) (err error) {
 	}
 	l.hello = new(wire.Hello)
 	if err := l.control.Write(&wire.Hello{
-		Versions: []uint32{protocolVersion}, Domain: p.net.Domain, Boot: p.net.boot,
+		Versions: []uint32{ProtocolVersion}, Domain: p.net.Domain, Boot: p.net.boot,
 		MaxBatchBytes: maxBatchBytes, TimeoutMs: uint64(p.Config().Retry.Timeout.Milliseconds()),
 		Remembered: standingToWire(p.store.Remembered()),
 		Paused:     l.paused, Check: check, Limit: rateToWire(p.Config().Inbound.Rate),
@@ -119,9 +120,9 @@ func (l *link) exchangeHellos(check bool) (err error) {
 	switch err := l.control.Read(l.hello); {
 	case err != nil:
 		return err
-	case !slices.Contains(l.hello.GetVersions(), protocolVersion):
+	case !slices.Contains(l.hello.GetVersions(), ProtocolVersion):
 		return failuref("no protocol version in common: %s speaks %d, and %s offered %v; upgrade the older relay",
-			p.net.Domain, protocolVersion, p.domain, l.hello.GetVersions())
+			p.net.Domain, ProtocolVersion, p.domain, l.hello.GetVersions())
 	case l.hello.GetDomain() != p.domain:
 		return failuref("the key that %s has on file for %s belongs to a relay that calls itself %q; correct that peer file",
 			p.net.Domain, p.domain, l.hello.GetDomain())

@@ -30,6 +30,10 @@ func WithMerge(name string, merge conflict.Merge) Option {
 // collection then catches up with its members before it serves applications.
 func Restored() Option { return func(o *options) { o.node.Restored = true } }
 
+// ReadOnly opens no link and migrates nothing, and the API refuses all but status,
+// export and backup. It is the way into a relay that is stuck in a migration.
+func ReadOnly() Option { return func(o *options) { o.node.ReadOnly = true } }
+
 // Relay is a running relay.
 type Relay struct {
 	node   *node.Node
@@ -64,7 +68,7 @@ func (r *Relay) Reload() error { return r.node.Reload() }
 // APIAddr returns the TCP address of the API.
 func (r *Relay) APIAddr() net.Addr { return r.node.APIAddr() }
 
-// LinkAddr returns the UDP address that peers dial.
+// LinkAddr returns the UDP address that peers dial, or nil if the relay is read-only.
 func (r *Relay) LinkAddr() net.Addr { return r.node.LinkAddr() }
 
 // Close stops the relay and waits for it. Calls in progress fail with UNAVAILABLE.

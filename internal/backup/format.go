@@ -19,9 +19,11 @@ import (
 	"github.com/fedrelay/fedrelay/internal/keys"
 )
 
+// Version is that of the format.
+const Version = 1
+
 const (
-	magic   = "fedrelay backup\n"
-	version = 1
+	magic = "fedrelay backup\n"
 
 	chunkBytes = 256 << 10
 	lastChunk  = 1 << 31 // in a chunk's length
@@ -97,8 +99,8 @@ func readEnvelope(r io.Reader) (*envelope, error) {
 		return nil, err
 	case n == 0 || !bytes.HasPrefix([]byte(magic), raw[:min(n, len(magic))]):
 		return nil, ErrNotBackup
-	case e.Version > version && n >= len(magic)+2:
-		return nil, fmt.Errorf("%w: its format is %d, and this one reads up to %d; upgrade fedrelay", ErrNewer, e.Version, version)
+	case e.Version > Version && n >= len(magic)+2:
+		return nil, fmt.Errorf("%w: its format is %d, and this one reads up to %d; upgrade fedrelay", ErrNewer, e.Version, Version)
 	case err != nil:
 		return nil, ErrCut
 	case !bytes.Equal(raw, whole):

@@ -16,7 +16,7 @@ type Writer struct {
 
 // NewWriter starts a backup that opens with master, which is not in it.
 func NewWriter(out io.Writer, h Header, master keys.Key, rand io.Reader) (*Writer, error) {
-	e := &envelope{Version: version, Relay: h.Relay, Created: h.Created.UnixMicro()}
+	e := &envelope{Version: Version, Relay: h.Relay, Created: h.Created.UnixMicro()}
 	copy(e.Domain[:], h.Domain)
 	if _, err := io.ReadFull(rand, e.Salt[:]); err != nil {
 		return nil, err

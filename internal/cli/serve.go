@@ -14,7 +14,7 @@ import (
 )
 
 func (a *app) serve() *cobra.Command {
-	var restored bool
+	var restored, readOnly bool
 	var level slog.Level
 	cmd := &cobra.Command{
 		Use:   "serve",
@@ -28,10 +28,14 @@ again. The log goes to standard error, as JSON with --json.`,
 			if restored {
 				options = append(options, relay.Restored())
 			}
+			if readOnly {
+				options = append(options, relay.ReadOnly())
+			}
 			return a.runRelay(ctx, options)
 		}),
 	}
 	cmd.Flags().BoolVar(&restored, "restored", false, "the directory was put back from an older copy: recover each collection first")
+	cmd.Flags().BoolVar(&readOnly, "read-only", false, "link to no peer, migrate nothing, and allow only status, export and backup")
 	cmd.Flags().TextVar(&level, "log-level", slog.LevelInfo, "the least `LEVEL` that is logged: debug, info, warn or error")
 	return cmd
 }

@@ -14,6 +14,7 @@ import (
 func (a *app) store() *cobra.Command {
 	return group("store", "Look after what is on disk", "  fedrelay store inventory",
 		a.storeInventory(),
+		a.storeMigrate(),
 	)
 }
 
@@ -22,6 +23,7 @@ type storage interface {
 	ListAudit(context.Context, *apiv1.ListAuditRequest) (*apiv1.ListAuditResponse, error)
 	VerifyAudit(context.Context, *apiv1.VerifyAuditRequest) (*apiv1.VerifyAuditResponse, error)
 	GetInventory(context.Context, *apiv1.GetInventoryRequest) (*apiv1.GetInventoryResponse, error)
+	MigrateStores(context.Context, *apiv1.MigrateStoresRequest) (*apiv1.MigrateStoresResponse, error)
 }
 
 // stored adapts the body of a command that works with the relay running or

@@ -117,7 +117,7 @@ func health(findings []finding) string {
 func ofIncident(in *apiv1.Incident) finding {
 	cause, fix := Advice(in.GetDetail(), "see whether it did harm")
 	// These end by themselves, with their cause.
-	if in.GetKind() != "credential" && in.GetKind() != "corruption" && in.GetSubject() != "disk" {
+	if in.GetKind() != "credential" && in.GetKind() != "corruption" && in.GetKind() != "migration" && in.GetSubject() != "disk" {
 		fix += fmt.Sprintf(`, then run "fedrelay incident resolve %s %s"`, in.GetKind(), in.GetSubject())
 	}
 	return finding{cause: cause, fix: fix, person: true, stuck: in.GetKind() == "corruption" || in.GetSubject() == "disk"}

@@ -19,6 +19,7 @@ const (
 	Corruption   Kind = "corruption"
 	Capacity     Kind = "capacity"
 	Replication  Kind = "replication"
+	Migration    Kind = "migration"
 	Unauthorized Kind = "unauthorized"
 	Credential   Kind = "credential"
 	Resurrection Kind = "resurrection"

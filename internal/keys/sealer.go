@@ -15,8 +15,9 @@ import (
 // draw at random for ever; a busy store would reach AES-GCM's limit of 2³²
 // values in days.
 const (
-	sealedV1   = 1
-	sealHeader = 1 + chacha20poly1305.NonceSizeX
+	// SealVersion is the format of sealed values.
+	SealVersion = 1
+	sealHeader  = 1 + chacha20poly1305.NonceSizeX
 
 	// SealOverhead is how many bytes sealing adds.
 	SealOverhead = sealHeader + chacha20poly1305.Overhead
@@ -45,7 +46,7 @@ func NewSealer(key Key, rand io.Reader) *Sealer {
 func (s *Sealer) Seal(dst, plain, place []byte) []byte {
 	n := len(dst)
 	dst = slices.Grow(dst, len(plain)+SealOverhead)[:n+sealHeader]
-	dst[n] = sealedV1
+	dst[n] = SealVersion
 	nonce := dst[n+1:]
 	if _, err := io.ReadFull(s.rand, nonce); err != nil {
 		panic(fmt.Errorf("read a nonce: %w", err))
@@ -58,7 +59,7 @@ func (s *Sealer) Open(dst, sealed, place []byte) ([]byte, error) {
 	if len(sealed) < SealOverhead {
 		return nil, ErrBrokenSeal
 	}
-	if sealed[0] != sealedV1 {
+	if sealed[0] != SealVersion {
 		return nil, fmt.Errorf("%w: its format version %d is unknown to this release", ErrBrokenSeal, sealed[0])
 	}
 	plain, err := s.aead.Open(dst, sealed[1:sealHeader], sealed[sealHeader:], place)

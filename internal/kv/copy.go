@@ -1,25 +1,33 @@
 package kv
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 
 	"github.com/cockroachdb/pebble/v2"
+
+	"github.com/fedrelay/fedrelay/internal/migrate"
 )
 
 // Export calls visit with every row of one snapshot whose kind is backed up, in
 // order and in clear. The value is nil for a key that SetKey stored.
-// Neither is valid after the call.
+// Neither is valid after the call. A migration that is not final is left out,
+// so that the previous release can take the rows.
 func (s *Store) Export(visit func(key, value []byte) error) error {
-	return s.View(func(tx *Tx) error {
+	return s.view(byEngine, func(tx *Tx) error {
 		buffer := []byte{}
 		for it := range tx.positions(nil, nil) {
 			sealed, err := it.ValueAndErr()
 			var value []byte
 			switch kind := s.schema.KindOf(it.Key()); {
-			case kind == nil:
+			case tx.journal.Tentative() && tx.journal.Added(it.Key()):
+				continue
+			case tx.journal.Tentative() && string(it.Key()) == journalTable:
+				value = encodeJournal(migrate.Journal{Needs: tx.journal.Needs, Done: tx.journal.Done})
+			case !tx.Declared(it.Key()):
 				err = fmt.Errorf("key %x is in no declared table", it.Key())
-			case !kind.BackedUp:
+			case kind != nil && !kind.BackedUp:
 				continue
 			case err == nil && len(sealed) > 0:
 				buffer, err = s.sealer.Open(buffer[:0], sealed, it.Key())
@@ -54,7 +62,12 @@ func (s *Store) Import(rows func(add func(key, value []byte)) error) error {
 		tx.batch.Reset()
 	}
 	tx.markStale()
+	tx.Delete(Key(journalTable)) // The rows bring their own, unless they are of the first schema.
+	var refused error
 	err := rows(func(key, value []byte) {
+		if string(key) == journalTable {
+			tx.journal, refused = s.engine.cfg.Migrations.admit(s.subject, value)
+		}
 		if value == nil {
 			tx.SetKey(key)
 		} else {
@@ -65,7 +78,7 @@ func (s *Store) Import(rows func(add func(key, value []byte)) error) error {
 		}
 	})
 	commit()
-	err = errors.Join(err, tx.err, tx.batch.Close(), s.db.Flush())
+	err = errors.Join(err, cmp.Or(refused, tx.err), tx.batch.Close(), s.db.Flush(), s.restamp(s.dir, *s.journal.Load(), tx.journal))
 	s.end()
 	return errors.Join(err, s.shut())
 }

@@ -78,7 +78,7 @@ func (s *Store) retire() error {
 // any wipe, but raises no incident for that.
 func (e *Engine) Wipe(s *Store) error {
 	var epochs []history.Epoch
-	err := s.View(func(tx *Tx) error {
+	err := s.view(byEngine, func(tx *Tx) error {
 		epochs = append(epochs, tx.Position().Epoch)
 		for _, table := range []string{endedTable, lostTable} {
 			for key := range tx.Keys(Key(table), PrefixEnd(Key(table))) {
@@ -117,7 +117,7 @@ func (e *Engine) inPresentLife(subject, dir string, schema *Schema) (*Store, err
 		return s, err
 	}
 	var outlived bool
-	err := s.View(func(tx *Tx) error {
+	err := s.view(byEngine, func(tx *Tx) error {
 		outlived = tx.Position().Change <= s.born
 		return nil
 	})

@@ -15,6 +15,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cockroachdb/pebble/v2"
@@ -59,6 +60,8 @@ type Config struct {
 	Frugal bool
 	// Life counts the times that a store has been destroyed for good. It may be nil.
 	Life func(subject string) uint64
+	// Migrations are those of the release.
+	Migrations Migrations
 	// Metrics may be nil.
 	Metrics prometheus.Registerer
 }
@@ -78,6 +81,8 @@ type Engine struct {
 	latency *prometheus.HistogramVec
 	space   space
 	marks   *Store
+	traffic atomic.Uint64 // transactions, but for the engine's own
+	final   atomic.Int64
 
 	running context.Context // until Close
 	stop    context.CancelFunc
@@ -163,6 +168,9 @@ func (e *Engine) newStore(subject, dir string, schema *Schema) *Store {
 		signer:  history.NewSigner(e.cfg.Ring, subject),
 		epoch:   history.Epoch(e.cfg.Host.Uint64()),
 		turn:    make(chan struct{}, 1),
+
+		migrations: e.cfg.Migrations.Of(schema),
+		migrating:  make(chan struct{}, 1),
 	}
 	s.volume = cmp.Or(e.space.volumeOf(dir), e.space.volumes[0])
 	return s

@@ -80,7 +80,7 @@ func (tx *Tx) SetDoubted(doubted bool) { tx.head.doubted = doubted }
 // rollback incident that names the source, and makes the store doubted.
 func (s *Store) Witness(p history.Position, source string) (lost bool, err error) {
 	var reported bool
-	err = s.View(func(tx *Tx) error {
+	err = s.view(byEngine, func(tx *Tx) error {
 		if lost = !tx.Has(p); lost {
 			_, reported = tx.Get(Key(lostTable, uint64(p.Epoch)))
 		}
@@ -94,7 +94,7 @@ func (s *Store) Witness(p history.Position, source string) (lost bool, err error
 	s.engine.cfg.Incidents.Raise(s.RollbackID(p.Epoch), fmt.Sprintf(
 		"the store was rolled back, wiped or damaged: %s remembers change %d of epoch %s, which it no longer has",
 		source, p.Change, p.Epoch))
-	return true, s.Update(func(tx *Tx) error {
+	return true, s.update(byEngine, func(tx *Tx) error {
 		tx.Set(Key(lostTable, uint64(p.Epoch)), nil)
 		tx.SetDoubted(true)
 		return nil

@@ -11,12 +11,12 @@ import (
 
 	"github.com/fedrelay/fedrelay/internal/host"
 	"github.com/fedrelay/fedrelay/internal/keys"
+	"github.com/fedrelay/fedrelay/internal/migrate"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 )
 
-// schemaV1 is the version of everything in a store: key layouts and the
-// contents of sealed values.
-const schemaV1 = 1
+// dataKeyV1 is the format of the row that holds a store's data key.
+const dataKeyV1 = 1
 
 // openDB opens the database, creating it if need be. The turn must be held.
 func (s *Store) openDB() error {
@@ -28,6 +28,12 @@ func (s *Store) openDB() error {
 		err = s.create()
 	}
 	if err != nil {
+		return s.unavailable(err)
+	}
+	stamp, err := s.engine.Stamp(s.subject, s.dir)
+	if _, tooNew := errors.AsType[*migrate.TooNewError](err); tooNew {
+		return err
+	} else if err != nil {
 		return s.unavailable(err)
 	}
 	options := s.options()
@@ -42,6 +48,9 @@ func (s *Store) openDB() error {
 	}
 	if err := s.load(db); err != nil {
 		return errors.Join(s.quarantine(err), db.Close())
+	}
+	if err := s.loadJournal(db, stamp); err != nil {
+		return errors.Join(err, db.Close())
 	}
 	if err := s.rebuild(db); err != nil {
 		return errors.Join(err, db.Close())
@@ -81,11 +90,15 @@ func (s *Store) create() error {
 	}
 	var key keys.Key
 	h.Fill(key[:])
-	wrapped := s.wrapper().Seal([]byte{schemaV1}, key[:], []byte(s.subject))
-	if err = db.Set(Key(dataKeyTable), wrapped, pebble.Sync); err == nil {
+	born := s.migrations.Born(s.engine.Final())
+	wrapped := s.wrapper().Seal([]byte{dataKeyV1}, key[:], []byte(s.subject))
+	if err = db.Set(Key(dataKeyTable), wrapped, pebble.Sync); err == nil && born.Done > 0 {
+		err = db.Set(Key(journalTable), keys.NewSealer(key, h.Rand).Seal(nil, encodeJournal(born), Key(journalTable)), pebble.NoSync)
+	}
+	if err == nil {
 		err = db.Flush()
 	}
-	if err = errors.Join(err, db.Close()); err != nil {
+	if err = errors.Join(err, db.Close(), s.restamp(aside, migrate.Journal{}, born)); err != nil {
 		return err
 	}
 	return h.Rename(aside, s.dir)
@@ -100,8 +113,8 @@ func (s *Store) load(db *pebble.DB) error {
 		return fmt.Errorf("read its data key: %w", err)
 	}
 	defer closer.Close()
-	if len(row) == 0 || row[0] != schemaV1 {
-		return errors.New("its schema is unknown to this release; run the release that wrote it")
+	if len(row) == 0 || row[0] != dataKeyV1 {
+		return errors.New("its data key has an unknown format")
 	}
 	key, err := s.wrapper().Open(nil, row[1:], []byte(s.subject))
 	if err != nil || len(key) != len(keys.Key{}) {

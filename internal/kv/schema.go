@@ -79,10 +79,11 @@ func (s *Schema) KindOf(key []byte) *Kind {
 
 // The engine's own tables, in every store.
 const (
-	dataKeyTable = "\x00k" // one row: schema version, wrapped data key
+	dataKeyTable = "\x00k" // one row: its format, wrapped data key
 	headTable    = "\x00h" // one row: head
 	endedTable   = "\x00e" // by epoch: the last position of an earlier epoch
 	lostTable    = "\x00l" // by epoch: its loss has been reported
+	journalTable = "\x00j" // one row: its migrations, if it has had any
 	staleTable   = "\x00s" // by name: a derived kind that is to be rebuilt
 )
 
@@ -99,6 +100,12 @@ var CommonKinds = []Kind{{
 		Retention: "as long as its store", BackedUp: true, Format: 1, Needs: []state.Capability{state.Durable, state.Atomic},
 	},
 	Tables: []string{headTable, endedTable, lostTable},
+}, {
+	Kind: state.Kind{
+		Name: "store.journal", Owner: "engine", Authority: state.Authoritative, Consistency: state.Synced, Encryption: state.Sealed,
+		Retention: "as long as its store", BackedUp: true, Format: 1, Needs: []state.Capability{state.Durable, state.Atomic},
+	},
+	Tables: []string{journalTable},
 }, {
 	Kind: state.Kind{
 		Name: "store.rebuilds", Owner: "engine", Authority: state.Ephemeral, Consistency: state.Synced, Encryption: state.KeysOnly,

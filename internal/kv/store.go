@@ -12,6 +12,7 @@ import (
 	"github.com/fedrelay/fedrelay/internal/history"
 	"github.com/fedrelay/fedrelay/internal/incident"
 	"github.com/fedrelay/fedrelay/internal/keys"
+	"github.com/fedrelay/fedrelay/internal/migrate"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 )
 
@@ -26,6 +27,10 @@ type Store struct {
 	garbage      atomic.Int64 // bytes deleted since the last compaction of it all
 	written      atomic.Int64 // bytes, since the relay started
 	squeezing
+
+	migrations migrate.List[*Tx]
+	migrating  chan struct{}                   // the runner's lock
+	journal    atomic.Pointer[migrate.Journal] // nil until the first open; set with turn held
 
 	// turn is held by the one transaction that may write, and to open or close
 	// the database. It is a channel because its holder may wait for the disk,
@@ -62,9 +67,11 @@ func (s *Store) Exists() (bool, error) { return s.engine.cfg.Host.Exists(s.dir) 
 // quarantined for the life of the process. So state that the caller keeps in
 // memory beside the store stays true, provided that fn changes it only after
 // it has decided to succeed.
-func (s *Store) Update(fn func(*Tx) error) error {
+func (s *Store) Update(fn func(*Tx) error) error { return s.update(byOwner, fn) }
+
+func (s *Store) update(by access, fn func(*Tx) error) error {
 	start := time.Now()
-	at, wrote, err := s.apply(fn)
+	at, wrote, err := s.apply(by, fn)
 	s.Sync(at)
 	if wrote {
 		s.engine.latency.WithLabelValues(s.subject).Observe(time.Since(start).Seconds())
@@ -76,19 +83,23 @@ func (s *Store) Update(fn func(*Tx) error) error {
 // acknowledged, shipped or shown until Sync of the returned position returns.
 // Left alone, it is synced within a second.
 func (s *Store) Apply(fn func(*Tx) error) (history.Position, error) {
-	at, _, err := s.apply(fn)
+	at, _, err := s.apply(byOwner, fn)
 	return at, err
 }
 
-func (s *Store) apply(fn func(*Tx) error) (at history.Position, wrote bool, err error) {
+func (s *Store) apply(by access, fn func(*Tx) error) (at history.Position, wrote bool, err error) {
 	s.makeRoom()
-	if err := s.begin(); err != nil {
+	journal, err := s.enter(by)
+	if err != nil {
 		return at, false, err
 	}
 	defer s.end()
 	batch := s.db.NewIndexedBatch()
 	defer batch.Close()
-	tx := &Tx{store: s, reader: batch, batch: batch, head: s.head}
+	tx := &Tx{store: s, reader: batch, batch: batch, head: s.head, journal: journal}
+	if s.migrations.MustWithdraw(journal) {
+		tx.withdraw()
+	}
 	if err := tx.run(fn); err != nil || (batch.Empty() && tx.head == s.head) {
 		return s.head.Position, false, err
 	}
@@ -98,6 +109,9 @@ func (s *Store) apply(fn func(*Tx) error) (at history.Position, wrote bool, err 
 		s.fatal(err)
 	}
 	s.head = tx.head
+	if tx.journal != journal {
+		s.journal.Store(new(tx.journal))
+	}
 	s.addGarbage(tx.garbage)
 
 	s.mu.Lock()
@@ -109,12 +123,15 @@ func (s *Store) apply(fn func(*Tx) error) (at history.Position, wrote bool, err 
 
 // View runs fn on a snapshot, beside any writer. It first waits until the
 // snapshot is synced, so fn may show what it reads.
-func (s *Store) View(fn func(*Tx) error) error {
-	if err := s.begin(); err != nil {
+func (s *Store) View(fn func(*Tx) error) error { return s.view(byOwner, fn) }
+
+func (s *Store) view(by access, fn func(*Tx) error) error {
+	journal, err := s.enter(by)
+	if err != nil {
 		return err
 	}
 	snapshot := s.db.NewSnapshot()
-	tx := &Tx{store: s, reader: snapshot, head: s.head}
+	tx := &Tx{store: s, reader: snapshot, head: s.head, journal: journal}
 	s.addUsers(1)
 	s.end()
 	defer s.addUsers(-1)

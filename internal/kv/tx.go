@@ -9,6 +9,7 @@ import (
 	"github.com/cockroachdb/pebble/v2"
 
 	"github.com/fedrelay/fedrelay/internal/keys"
+	"github.com/fedrelay/fedrelay/internal/migrate"
 )
 
 // Tx is a transaction. It reads its own writes; that of a View cannot write.
@@ -24,6 +25,7 @@ type Tx struct {
 	reader  pebble.Reader
 	batch   *pebble.Batch
 	head    head
+	journal migrate.Journal
 	garbage int64
 	seeker  *pebble.Iterator // of Find
 	err     error
@@ -114,7 +116,7 @@ func (tx *Tx) SetKey(key []byte) {
 }
 
 func (tx *Tx) requireDeclared(key []byte) {
-	if tx.store.schema.KindOf(key) == nil {
+	if !tx.Declared(key) {
 		tx.Corrupt(fmt.Errorf("key %x is in no declared table", key))
 	}
 }

@@ -23,6 +23,7 @@ var allowed = map[string]string{
 	"conflict":          "",
 	"internal/host":     "",
 	"internal/incident": "",
+	"internal/migrate":  "",
 	"internal/page":     "",
 	"internal/refusal":  "",
 	"internal/state":    "",
@@ -71,7 +72,7 @@ var allowed = map[string]string{
 }
 
 const (
-	basics = "config internal/audit internal/certs internal/decision internal/history internal/host internal/incident internal/keys internal/refusal internal/state "
+	basics = "config internal/audit internal/certs internal/decision internal/history internal/host internal/incident internal/keys internal/migrate internal/refusal internal/state "
 	whole  = basics + "conflict internal/node internal/setup relay/... "
 )
 
@@ -86,7 +87,7 @@ var confined = map[string]string{
 
 // pure are the packages that do no I/O, and effects what they therefore do without.
 const (
-	pure    = "conflict internal/diagnosis internal/state queue tombstones"
+	pure    = "conflict internal/diagnosis internal/migrate internal/state queue tombstones"
 	effects = "crypto/rand io/ioutil log/... math/rand/... net/... os/... syscall"
 )
 

@@ -18,6 +18,7 @@ import (
 	"github.com/fedrelay/fedrelay/internal/certs"
 	"github.com/fedrelay/fedrelay/internal/host"
 	"github.com/fedrelay/fedrelay/internal/keys"
+	"github.com/fedrelay/fedrelay/internal/kv"
 	"github.com/fedrelay/fedrelay/internal/kv/peerstore"
 	"github.com/fedrelay/fedrelay/internal/mail"
 	"github.com/fedrelay/fedrelay/internal/replica"
@@ -34,6 +35,10 @@ type Options struct {
 	// Restored says that the directory is older than it should be, so that
 	// every collection recovers before it serves.
 	Restored bool
+	// ReadOnly starts nothing but the API, for status, export and backup.
+	ReadOnly bool
+	// Migrations come after the release's own. Tests make a later release with them.
+	Migrations kv.Migrations
 }
 
 // Node is a running relay.
@@ -74,7 +79,7 @@ func Open(h host.Host, dir string, o Options) (*Node, error) {
 	if err := n.start(h, cfg, o); err != nil {
 		return nil, errors.Join(err, n.stop())
 	}
-	n.log.Info("serving", "domain", cfg.Domain, "listen", n.LinkAddr().String(), "api", fmt.Sprint(n.apiAddr), "peers", len(cfg.Peers), "collections", len(cfg.Collections))
+	n.log.Info("serving", "domain", cfg.Domain, "listen", fmt.Sprint(n.LinkAddr()), "api", fmt.Sprint(n.apiAddr), "peers", len(cfg.Peers), "collections", len(cfg.Collections))
 	n.closers = append(n.closers, func() error { n.log.Info("stopping"); return nil })
 	return n, nil
 }
@@ -90,7 +95,7 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 	if err != nil {
 		return err
 	}
-	if n.storage, err = openStorage(h, cfg, o.Log, metrics); err != nil {
+	if n.storage, err = openStorage(h, cfg, o.Log, metrics, o.Migrations...); err != nil {
 		return err
 	}
 	n.closers = append(n.closers, n.close)
@@ -110,6 +115,15 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 		if err := markRestored(h, cfg); err != nil {
 			return err
 		}
+	}
+	if o.ReadOnly {
+		if err := n.auditStart(o, token); err != nil {
+			return err
+		}
+		return n.serveReadOnly(metrics)
+	}
+	if err := n.resumeMigrations(); err != nil {
+		return err
 	}
 	if err := n.openRecords(o); err != nil {
 		return err
@@ -139,7 +153,7 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 		}
 		return err
 	}
-	n.closers = append(n.closers, n.network.Close)
+	n.closers = append(n.closers, n.network.Close, n.keepMigrating())
 
 	n.server = server.New(server.Config{
 		Messages: mail.New(n.network, waiters), Records: n.records, Admin: admin{Node: n},
@@ -190,5 +204,10 @@ func (n *Node) Transport() connect.Transport { return n.server.Transport() }
 // APIAddr is where the API listens, or nil if the host has no TCP.
 func (n *Node) APIAddr() net.Addr { return n.apiAddr }
 
-// LinkAddr is the address of the UDP socket.
-func (n *Node) LinkAddr() net.Addr { return n.network.Addr() }
+// LinkAddr is the address of the UDP socket, or nil if the relay is read-only.
+func (n *Node) LinkAddr() net.Addr {
+	if n.network == nil {
+		return nil
+	}
+	return n.network.Addr()
+}

@@ -36,6 +36,9 @@ type inForce struct {
 // Reload reads the configuration and the credentials of links again, and logs
 // the outcome. If any file is broken, all of the old stays in force.
 func (n *Node) Reload() error {
+	if n.network == nil {
+		return server.ErrReadOnly
+	}
 	_, err := n.reload(audit.Process)
 	return err
 }

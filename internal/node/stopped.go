@@ -5,6 +5,7 @@ import (
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/kv"
 	"github.com/fedrelay/fedrelay/internal/server"
 	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
 )
@@ -23,12 +24,12 @@ type unanswered struct {
 }
 
 // OpenStopped locks the relay in dir. If that runs, it fails with [ErrRunning].
-func OpenStopped(h host.Host, dir string, log *slog.Logger) (*Stopped, error) {
+func OpenStopped(h host.Host, dir string, log *slog.Logger, more ...kv.Migration) (*Stopped, error) {
 	cfg, err := config.LoadSettings(h, dir)
 	if err != nil {
 		return nil, err
 	}
-	s, err := openStorage(h, cfg, log, nil)
+	s, err := openStorage(h, cfg, log, nil, more...)
 	if err != nil {
 		return nil, err
 	}

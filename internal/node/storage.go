@@ -38,31 +38,34 @@ type storage struct {
 	decisions *decision.Set
 	audit     *audit.Log
 	lock      io.Closer // nil if the caller holds it
+	// migrations are the release's, and in a test more.
+	migrations kv.Migrations
 	// reloading is held to find stores, and so by one Reload at a time.
 	reloading chan struct{}
 }
 
 // newStorage starts an engine on cfg's paths, and looks at nothing there. Only
 // a relay that serves has metrics; a command gets by on less memory.
-func newStorage(h host.Host, cfg *config.Relay, ring *keys.Ring, log *slog.Logger, metrics prometheus.Registerer) *storage {
+func newStorage(h host.Host, cfg *config.Relay, ring *keys.Ring, log *slog.Logger, metrics prometheus.Registerer, more ...kv.Migration) *storage {
 	s := &storage{host: h, log: log, config: cfg, ring: ring, incidents: incident.NewLog(h.Now, log), reloading: make(chan struct{}, 1)}
+	s.migrations = slices.Concat(migrations, more)
 	s.engine = kv.NewEngine(kv.Config{
 		Host: h, Ring: ring, Incidents: s.incidents, Log: log, Metrics: metrics, Frugal: metrics == nil,
-		Data: cfg.Paths.Data, Ledger: cfg.Paths.Ledger, MinFree: cfg.Storage.MinFree, Life: s.life,
+		Data: cfg.Paths.Data, Ledger: cfg.Paths.Ledger, MinFree: cfg.Storage.MinFree, Life: s.life, Migrations: s.migrations,
 	})
 	s.host.FS = s.engine.FS()
 	return s
 }
 
 // openStorage locks a relay's directories, and readies its stores for use.
-func openStorage(h host.Host, cfg *config.Relay, log *slog.Logger, metrics prometheus.Registerer) (*storage, error) {
+func openStorage(h host.Host, cfg *config.Relay, log *slog.Logger, metrics prometheus.Registerer, more ...kv.Migration) (*storage, error) {
 	if err := requireLedger(h, cfg); err != nil {
 		return nil, err
 	}
-	return lockStorage(h, cfg, log, metrics)
+	return lockStorage(h, cfg, log, metrics, more...)
 }
 
-func lockStorage(h host.Host, cfg *config.Relay, log *slog.Logger, metrics prometheus.Registerer) (*storage, error) {
+func lockStorage(h host.Host, cfg *config.Relay, log *slog.Logger, metrics prometheus.Registerer, more ...kv.Migration) (*storage, error) {
 	if err := admitState(cfg, kv.Pebble); err != nil {
 		return nil, err
 	}
@@ -74,9 +77,11 @@ func lockStorage(h host.Host, cfg *config.Relay, log *slog.Logger, metrics prome
 	if err != nil {
 		return nil, err
 	}
-	s := newStorage(h, cfg, ring, log, metrics)
+	s := newStorage(h, cfg, ring, log, metrics, more...)
 	s.lock = lock
-	for _, step := range []func() error{s.noticeWipe, s.finishRestore, s.openLocal, s.openAudit, s.openDecisions, s.finishRemovals} {
+	for _, step := range []func() error{
+		s.admitStores, s.noticeWipe, s.finishRestore, s.findFinal, s.openLocal, s.openAudit, s.openDecisions, s.finishRemovals,
+	} {
 		if err := step(); err != nil {
 			return nil, errors.Join(err, s.close())
 		}

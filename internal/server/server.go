@@ -24,11 +24,14 @@ import (
 // closeGrace is how long Close lets answers drain to slow clients.
 const closeGrace = 2 * time.Second
 
-// Config is what a Server serves. Every field is required.
+// Config is what a Server serves. Every field but ReadOnly is required.
 type Config struct {
 	Messages apiv1connect.MessageServiceHandler
 	Records  apiv1connect.RecordServiceHandler
 	Admin    apiv1connect.AdminServiceHandler
+
+	// ReadOnly refuses all but status, export and backup.
+	ReadOnly bool
 
 	Tenants Tenants
 	// Operations remembers the admin calls that have an operation id.
@@ -65,7 +68,7 @@ func New(cfg Config) *Server {
 	s.stopping, s.stop = context.WithCancel(context.Background())
 	s.registerMetrics()
 
-	s.rpc = connect.NewServer(s.intercept, s.authorize, s.once, audited(cfg.Audit))
+	s.rpc = connect.NewServer(s.intercept, s.authorize, s.limitToReading, s.once, audited(cfg.Audit))
 	apiv1connect.RegisterMessageServiceHandler(s.rpc, cfg.Messages)
 	apiv1connect.RegisterRecordServiceHandler(s.rpc, cfg.Records)
 	apiv1connect.RegisterAdminServiceHandler(s.rpc, cfg.Admin)

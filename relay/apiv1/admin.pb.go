@@ -115,11 +115,11 @@ var File_fedrelay_v1_admin_proto protoreflect.FileDescriptor
 
 const file_fedrelay_v1_admin_proto_rawDesc = "" +
 	"\n" +
-	"\x17fedrelay/v1/admin.proto\x12\vfedrelay.v1\x1a\x17fedrelay/v1/audit.proto\x1a\x1dfedrelay/v1/collections.proto\x1a\x18fedrelay/v1/config.proto\x1a\x1bfedrelay/v1/inventory.proto\x1a\x17fedrelay/v1/links.proto\x1a\x18fedrelay/v1/queues.proto\x1a\x18fedrelay/v1/status.proto\x1a\x19fedrelay/v1/tenants.proto\x1a\x17fedrelay/v1/trust.proto\"'\n" +
+	"\x17fedrelay/v1/admin.proto\x12\vfedrelay.v1\x1a\x17fedrelay/v1/audit.proto\x1a\x1dfedrelay/v1/collections.proto\x1a\x18fedrelay/v1/config.proto\x1a\x1bfedrelay/v1/inventory.proto\x1a\x17fedrelay/v1/links.proto\x1a\x1cfedrelay/v1/migrations.proto\x1a\x18fedrelay/v1/queues.proto\x1a\x18fedrelay/v1/status.proto\x1a\x19fedrelay/v1/tenants.proto\x1a\x17fedrelay/v1/trust.proto\"'\n" +
 	"\rBackupRequest\x12\x16\n" +
 	"\x06export\x18\x01 \x01(\bR\x06export\"$\n" +
 	"\x0eBackupResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data2\xf5\x12\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data2\xcd\x13\n" +
 	"\fAdminService\x12A\n" +
 	"\x06Status\x12\x1a.fedrelay.v1.StatusRequest\x1a\x1b.fedrelay.v1.StatusResponse\x12_\n" +
 	"\x10VerifyCollection\x12$.fedrelay.v1.VerifyCollectionRequest\x1a%.fedrelay.v1.VerifyCollectionResponse\x12b\n" +
@@ -152,7 +152,8 @@ const file_fedrelay_v1_admin_proto_rawDesc = "" +
 	"\vListTenants\x12\x1f.fedrelay.v1.ListTenantsRequest\x1a .fedrelay.v1.ListTenantsResponse\x12S\n" +
 	"\fRotateTenant\x12 .fedrelay.v1.RotateTenantRequest\x1a!.fedrelay.v1.RotateTenantResponse\x12S\n" +
 	"\fRevokeTenant\x12 .fedrelay.v1.RevokeTenantRequest\x1a!.fedrelay.v1.RevokeTenantResponse\x12S\n" +
-	"\fGetInventory\x12 .fedrelay.v1.GetInventoryRequest\x1a!.fedrelay.v1.GetInventoryResponseB*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
+	"\fGetInventory\x12 .fedrelay.v1.GetInventoryRequest\x1a!.fedrelay.v1.GetInventoryResponse\x12V\n" +
+	"\rMigrateStores\x12!.fedrelay.v1.MigrateStoresRequest\x1a\".fedrelay.v1.MigrateStoresResponseB*Z(github.com/fedrelay/fedrelay/relay/apiv1b\x06proto3"
 
 var (
 	file_fedrelay_v1_admin_proto_rawDescOnce sync.Once
@@ -198,34 +199,36 @@ var file_fedrelay_v1_admin_proto_goTypes = []any{
 	(*RotateTenantRequest)(nil),       // 27: fedrelay.v1.RotateTenantRequest
 	(*RevokeTenantRequest)(nil),       // 28: fedrelay.v1.RevokeTenantRequest
 	(*GetInventoryRequest)(nil),       // 29: fedrelay.v1.GetInventoryRequest
-	(*StatusResponse)(nil),            // 30: fedrelay.v1.StatusResponse
-	(*VerifyCollectionResponse)(nil),  // 31: fedrelay.v1.VerifyCollectionResponse
-	(*RecoverCollectionResponse)(nil), // 32: fedrelay.v1.RecoverCollectionResponse
-	(*ListAuditResponse)(nil),         // 33: fedrelay.v1.ListAuditResponse
-	(*VerifyAuditResponse)(nil),       // 34: fedrelay.v1.VerifyAuditResponse
-	(*GetPeerResponse)(nil),           // 35: fedrelay.v1.GetPeerResponse
-	(*CheckPeerResponse)(nil),         // 36: fedrelay.v1.CheckPeerResponse
-	(*RetryPeerResponse)(nil),         // 37: fedrelay.v1.RetryPeerResponse
-	(*PausePeerResponse)(nil),         // 38: fedrelay.v1.PausePeerResponse
-	(*ResumePeerResponse)(nil),        // 39: fedrelay.v1.ResumePeerResponse
-	(*RevokePeerKeyResponse)(nil),     // 40: fedrelay.v1.RevokePeerKeyResponse
-	(*RotateIdentityResponse)(nil),    // 41: fedrelay.v1.RotateIdentityResponse
-	(*ReloadResponse)(nil),            // 42: fedrelay.v1.ReloadResponse
-	(*GetConfigResponse)(nil),         // 43: fedrelay.v1.GetConfigResponse
-	(*PeekQueueResponse)(nil),         // 44: fedrelay.v1.PeekQueueResponse
-	(*PurgeQueueResponse)(nil),        // 45: fedrelay.v1.PurgeQueueResponse
-	(*ListDeadLettersResponse)(nil),   // 46: fedrelay.v1.ListDeadLettersResponse
-	(*ReplayDeadLettersResponse)(nil), // 47: fedrelay.v1.ReplayDeadLettersResponse
-	(*PurgeDeadLettersResponse)(nil),  // 48: fedrelay.v1.PurgeDeadLettersResponse
-	(*RemovePeerResponse)(nil),        // 49: fedrelay.v1.RemovePeerResponse
-	(*GetCollectionResponse)(nil),     // 50: fedrelay.v1.GetCollectionResponse
-	(*RemoveCollectionResponse)(nil),  // 51: fedrelay.v1.RemoveCollectionResponse
-	(*ResolveIncidentResponse)(nil),   // 52: fedrelay.v1.ResolveIncidentResponse
-	(*AddTenantResponse)(nil),         // 53: fedrelay.v1.AddTenantResponse
-	(*ListTenantsResponse)(nil),       // 54: fedrelay.v1.ListTenantsResponse
-	(*RotateTenantResponse)(nil),      // 55: fedrelay.v1.RotateTenantResponse
-	(*RevokeTenantResponse)(nil),      // 56: fedrelay.v1.RevokeTenantResponse
-	(*GetInventoryResponse)(nil),      // 57: fedrelay.v1.GetInventoryResponse
+	(*MigrateStoresRequest)(nil),      // 30: fedrelay.v1.MigrateStoresRequest
+	(*StatusResponse)(nil),            // 31: fedrelay.v1.StatusResponse
+	(*VerifyCollectionResponse)(nil),  // 32: fedrelay.v1.VerifyCollectionResponse
+	(*RecoverCollectionResponse)(nil), // 33: fedrelay.v1.RecoverCollectionResponse
+	(*ListAuditResponse)(nil),         // 34: fedrelay.v1.ListAuditResponse
+	(*VerifyAuditResponse)(nil),       // 35: fedrelay.v1.VerifyAuditResponse
+	(*GetPeerResponse)(nil),           // 36: fedrelay.v1.GetPeerResponse
+	(*CheckPeerResponse)(nil),         // 37: fedrelay.v1.CheckPeerResponse
+	(*RetryPeerResponse)(nil),         // 38: fedrelay.v1.RetryPeerResponse
+	(*PausePeerResponse)(nil),         // 39: fedrelay.v1.PausePeerResponse
+	(*ResumePeerResponse)(nil),        // 40: fedrelay.v1.ResumePeerResponse
+	(*RevokePeerKeyResponse)(nil),     // 41: fedrelay.v1.RevokePeerKeyResponse
+	(*RotateIdentityResponse)(nil),    // 42: fedrelay.v1.RotateIdentityResponse
+	(*ReloadResponse)(nil),            // 43: fedrelay.v1.ReloadResponse
+	(*GetConfigResponse)(nil),         // 44: fedrelay.v1.GetConfigResponse
+	(*PeekQueueResponse)(nil),         // 45: fedrelay.v1.PeekQueueResponse
+	(*PurgeQueueResponse)(nil),        // 46: fedrelay.v1.PurgeQueueResponse
+	(*ListDeadLettersResponse)(nil),   // 47: fedrelay.v1.ListDeadLettersResponse
+	(*ReplayDeadLettersResponse)(nil), // 48: fedrelay.v1.ReplayDeadLettersResponse
+	(*PurgeDeadLettersResponse)(nil),  // 49: fedrelay.v1.PurgeDeadLettersResponse
+	(*RemovePeerResponse)(nil),        // 50: fedrelay.v1.RemovePeerResponse
+	(*GetCollectionResponse)(nil),     // 51: fedrelay.v1.GetCollectionResponse
+	(*RemoveCollectionResponse)(nil),  // 52: fedrelay.v1.RemoveCollectionResponse
+	(*ResolveIncidentResponse)(nil),   // 53: fedrelay.v1.ResolveIncidentResponse
+	(*AddTenantResponse)(nil),         // 54: fedrelay.v1.AddTenantResponse
+	(*ListTenantsResponse)(nil),       // 55: fedrelay.v1.ListTenantsResponse
+	(*RotateTenantResponse)(nil),      // 56: fedrelay.v1.RotateTenantResponse
+	(*RevokeTenantResponse)(nil),      // 57: fedrelay.v1.RevokeTenantResponse
+	(*GetInventoryResponse)(nil),      // 58: fedrelay.v1.GetInventoryResponse
+	(*MigrateStoresResponse)(nil),     // 59: fedrelay.v1.MigrateStoresResponse
 }
 var file_fedrelay_v1_admin_proto_depIdxs = []int32{
 	2,  // 0: fedrelay.v1.AdminService.Status:input_type -> fedrelay.v1.StatusRequest
@@ -257,37 +260,39 @@ var file_fedrelay_v1_admin_proto_depIdxs = []int32{
 	27, // 26: fedrelay.v1.AdminService.RotateTenant:input_type -> fedrelay.v1.RotateTenantRequest
 	28, // 27: fedrelay.v1.AdminService.RevokeTenant:input_type -> fedrelay.v1.RevokeTenantRequest
 	29, // 28: fedrelay.v1.AdminService.GetInventory:input_type -> fedrelay.v1.GetInventoryRequest
-	30, // 29: fedrelay.v1.AdminService.Status:output_type -> fedrelay.v1.StatusResponse
-	31, // 30: fedrelay.v1.AdminService.VerifyCollection:output_type -> fedrelay.v1.VerifyCollectionResponse
-	32, // 31: fedrelay.v1.AdminService.RecoverCollection:output_type -> fedrelay.v1.RecoverCollectionResponse
-	1,  // 32: fedrelay.v1.AdminService.Backup:output_type -> fedrelay.v1.BackupResponse
-	33, // 33: fedrelay.v1.AdminService.ListAudit:output_type -> fedrelay.v1.ListAuditResponse
-	34, // 34: fedrelay.v1.AdminService.VerifyAudit:output_type -> fedrelay.v1.VerifyAuditResponse
-	35, // 35: fedrelay.v1.AdminService.GetPeer:output_type -> fedrelay.v1.GetPeerResponse
-	36, // 36: fedrelay.v1.AdminService.CheckPeer:output_type -> fedrelay.v1.CheckPeerResponse
-	37, // 37: fedrelay.v1.AdminService.RetryPeer:output_type -> fedrelay.v1.RetryPeerResponse
-	38, // 38: fedrelay.v1.AdminService.PausePeer:output_type -> fedrelay.v1.PausePeerResponse
-	39, // 39: fedrelay.v1.AdminService.ResumePeer:output_type -> fedrelay.v1.ResumePeerResponse
-	40, // 40: fedrelay.v1.AdminService.RevokePeerKey:output_type -> fedrelay.v1.RevokePeerKeyResponse
-	41, // 41: fedrelay.v1.AdminService.RotateIdentity:output_type -> fedrelay.v1.RotateIdentityResponse
-	42, // 42: fedrelay.v1.AdminService.Reload:output_type -> fedrelay.v1.ReloadResponse
-	43, // 43: fedrelay.v1.AdminService.GetConfig:output_type -> fedrelay.v1.GetConfigResponse
-	44, // 44: fedrelay.v1.AdminService.PeekQueue:output_type -> fedrelay.v1.PeekQueueResponse
-	45, // 45: fedrelay.v1.AdminService.PurgeQueue:output_type -> fedrelay.v1.PurgeQueueResponse
-	46, // 46: fedrelay.v1.AdminService.ListDeadLetters:output_type -> fedrelay.v1.ListDeadLettersResponse
-	47, // 47: fedrelay.v1.AdminService.ReplayDeadLetters:output_type -> fedrelay.v1.ReplayDeadLettersResponse
-	48, // 48: fedrelay.v1.AdminService.PurgeDeadLetters:output_type -> fedrelay.v1.PurgeDeadLettersResponse
-	49, // 49: fedrelay.v1.AdminService.RemovePeer:output_type -> fedrelay.v1.RemovePeerResponse
-	50, // 50: fedrelay.v1.AdminService.GetCollection:output_type -> fedrelay.v1.GetCollectionResponse
-	51, // 51: fedrelay.v1.AdminService.RemoveCollection:output_type -> fedrelay.v1.RemoveCollectionResponse
-	52, // 52: fedrelay.v1.AdminService.ResolveIncident:output_type -> fedrelay.v1.ResolveIncidentResponse
-	53, // 53: fedrelay.v1.AdminService.AddTenant:output_type -> fedrelay.v1.AddTenantResponse
-	54, // 54: fedrelay.v1.AdminService.ListTenants:output_type -> fedrelay.v1.ListTenantsResponse
-	55, // 55: fedrelay.v1.AdminService.RotateTenant:output_type -> fedrelay.v1.RotateTenantResponse
-	56, // 56: fedrelay.v1.AdminService.RevokeTenant:output_type -> fedrelay.v1.RevokeTenantResponse
-	57, // 57: fedrelay.v1.AdminService.GetInventory:output_type -> fedrelay.v1.GetInventoryResponse
-	29, // [29:58] is the sub-list for method output_type
-	0,  // [0:29] is the sub-list for method input_type
+	30, // 29: fedrelay.v1.AdminService.MigrateStores:input_type -> fedrelay.v1.MigrateStoresRequest
+	31, // 30: fedrelay.v1.AdminService.Status:output_type -> fedrelay.v1.StatusResponse
+	32, // 31: fedrelay.v1.AdminService.VerifyCollection:output_type -> fedrelay.v1.VerifyCollectionResponse
+	33, // 32: fedrelay.v1.AdminService.RecoverCollection:output_type -> fedrelay.v1.RecoverCollectionResponse
+	1,  // 33: fedrelay.v1.AdminService.Backup:output_type -> fedrelay.v1.BackupResponse
+	34, // 34: fedrelay.v1.AdminService.ListAudit:output_type -> fedrelay.v1.ListAuditResponse
+	35, // 35: fedrelay.v1.AdminService.VerifyAudit:output_type -> fedrelay.v1.VerifyAuditResponse
+	36, // 36: fedrelay.v1.AdminService.GetPeer:output_type -> fedrelay.v1.GetPeerResponse
+	37, // 37: fedrelay.v1.AdminService.CheckPeer:output_type -> fedrelay.v1.CheckPeerResponse
+	38, // 38: fedrelay.v1.AdminService.RetryPeer:output_type -> fedrelay.v1.RetryPeerResponse
+	39, // 39: fedrelay.v1.AdminService.PausePeer:output_type -> fedrelay.v1.PausePeerResponse
+	40, // 40: fedrelay.v1.AdminService.ResumePeer:output_type -> fedrelay.v1.ResumePeerResponse
+	41, // 41: fedrelay.v1.AdminService.RevokePeerKey:output_type -> fedrelay.v1.RevokePeerKeyResponse
+	42, // 42: fedrelay.v1.AdminService.RotateIdentity:output_type -> fedrelay.v1.RotateIdentityResponse
+	43, // 43: fedrelay.v1.AdminService.Reload:output_type -> fedrelay.v1.ReloadResponse
+	44, // 44: fedrelay.v1.AdminService.GetConfig:output_type -> fedrelay.v1.GetConfigResponse
+	45, // 45: fedrelay.v1.AdminService.PeekQueue:output_type -> fedrelay.v1.PeekQueueResponse
+	46, // 46: fedrelay.v1.AdminService.PurgeQueue:output_type -> fedrelay.v1.PurgeQueueResponse
+	47, // 47: fedrelay.v1.AdminService.ListDeadLetters:output_type -> fedrelay.v1.ListDeadLettersResponse
+	48, // 48: fedrelay.v1.AdminService.ReplayDeadLetters:output_type -> fedrelay.v1.ReplayDeadLettersResponse
+	49, // 49: fedrelay.v1.AdminService.PurgeDeadLetters:output_type -> fedrelay.v1.PurgeDeadLettersResponse
+	50, // 50: fedrelay.v1.AdminService.RemovePeer:output_type -> fedrelay.v1.RemovePeerResponse
+	51, // 51: fedrelay.v1.AdminService.GetCollection:output_type -> fedrelay.v1.GetCollectionResponse
+	52, // 52: fedrelay.v1.AdminService.RemoveCollection:output_type -> fedrelay.v1.RemoveCollectionResponse
+	53, // 53: fedrelay.v1.AdminService.ResolveIncident:output_type -> fedrelay.v1.ResolveIncidentResponse
+	54, // 54: fedrelay.v1.AdminService.AddTenant:output_type -> fedrelay.v1.AddTenantResponse
+	55, // 55: fedrelay.v1.AdminService.ListTenants:output_type -> fedrelay.v1.ListTenantsResponse
+	56, // 56: fedrelay.v1.AdminService.RotateTenant:output_type -> fedrelay.v1.RotateTenantResponse
+	57, // 57: fedrelay.v1.AdminService.RevokeTenant:output_type -> fedrelay.v1.RevokeTenantResponse
+	58, // 58: fedrelay.v1.AdminService.GetInventory:output_type -> fedrelay.v1.GetInventoryResponse
+	59, // 59: fedrelay.v1.AdminService.MigrateStores:output_type -> fedrelay.v1.MigrateStoresResponse
+	30, // [30:60] is the sub-list for method output_type
+	0,  // [0:30] is the sub-list for method input_type
 	0,  // [0:0] is the sub-list for extension type_name
 	0,  // [0:0] is the sub-list for extension extendee
 	0,  // [0:0] is the sub-list for field type_name
@@ -303,6 +308,7 @@ func file_fedrelay_v1_admin_proto_init() {
 	file_fedrelay_v1_config_proto_init()
 	file_fedrelay_v1_inventory_proto_init()
 	file_fedrelay_v1_links_proto_init()
+	file_fedrelay_v1_migrations_proto_init()
 	file_fedrelay_v1_queues_proto_init()
 	file_fedrelay_v1_status_proto_init()
 	file_fedrelay_v1_tenants_proto_init()

@@ -90,6 +90,8 @@ const (
 	AdminServiceRevokeTenantProcedure = "/fedrelay.v1.AdminService/RevokeTenant"
 	// AdminServiceGetInventoryProcedure is the procedure name of the AdminService's GetInventory RPC.
 	AdminServiceGetInventoryProcedure = "/fedrelay.v1.AdminService/GetInventory"
+	// AdminServiceMigrateStoresProcedure is the procedure name of the AdminService's MigrateStores RPC.
+	AdminServiceMigrateStoresProcedure = "/fedrelay.v1.AdminService/MigrateStores"
 )
 
 var (
@@ -296,6 +298,13 @@ var (
 			Procedure:  AdminServiceGetInventoryProcedure,
 		}
 	})
+	adminServiceMigrateStoresSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("MigrateStores"),
+			Procedure:  AdminServiceMigrateStoresProcedure,
+		}
+	})
 )
 
 // AdminServiceClient is a client for the fedrelay.v1.AdminService service.
@@ -361,6 +370,8 @@ type AdminServiceClient interface {
 	RevokeTenant(context.Context, *apiv1.RevokeTenantRequest) (*apiv1.RevokeTenantResponse, error)
 	// GetInventory lists each kind of state and each store, and no user data.
 	GetInventory(context.Context, *apiv1.GetInventoryRequest) (*apiv1.GetInventoryResponse, error)
+	// MigrateStores brings the stores to this release's schema, and returns when it has.
+	MigrateStores(context.Context, *apiv1.MigrateStoresRequest) (*apiv1.MigrateStoresResponse, error)
 }
 
 // NewAdminServiceClient constructs a client for the fedrelay.v1.AdminService service. Multiple
@@ -452,6 +463,8 @@ type AdminServiceHandler interface {
 	RevokeTenant(context.Context, *apiv1.RevokeTenantRequest) (*apiv1.RevokeTenantResponse, error)
 	// GetInventory lists each kind of state and each store, and no user data.
 	GetInventory(context.Context, *apiv1.GetInventoryRequest) (*apiv1.GetInventoryResponse, error)
+	// MigrateStores brings the stores to this release's schema, and returns when it has.
+	MigrateStores(context.Context, *apiv1.MigrateStoresRequest) (*apiv1.MigrateStoresResponse, error)
 }
 
 // RegisterAdminServiceHandler registers svc as the fedrelay.v1.AdminService implementation on
@@ -488,6 +501,7 @@ func RegisterAdminServiceHandler(server *connect.Server, svc AdminServiceHandler
 		connect.Method{Spec: adminServiceRotateTenantSpec(), Handler: adapter.rotateTenant},
 		connect.Method{Spec: adminServiceRevokeTenantSpec(), Handler: adapter.revokeTenant},
 		connect.Method{Spec: adminServiceGetInventorySpec(), Handler: adapter.getInventory},
+		connect.Method{Spec: adminServiceMigrateStoresSpec(), Handler: adapter.migrateStores},
 	)
 }
 
@@ -623,6 +637,10 @@ func (UnimplementedAdminServiceHandler) RevokeTenant(context.Context, *apiv1.Rev
 
 func (UnimplementedAdminServiceHandler) GetInventory(context.Context, *apiv1.GetInventoryRequest) (*apiv1.GetInventoryResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.GetInventory is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) MigrateStores(context.Context, *apiv1.MigrateStoresRequest) (*apiv1.MigrateStoresResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.MigrateStores is not implemented")
 }
 
 type adminServiceClient struct {
@@ -856,6 +874,14 @@ func (c *adminServiceClient) RevokeTenant(ctx context.Context, req *apiv1.Revoke
 func (c *adminServiceClient) GetInventory(ctx context.Context, req *apiv1.GetInventoryRequest) (*apiv1.GetInventoryResponse, error) {
 	var res apiv1.GetInventoryResponse
 	if err := c.client.CallUnary(ctx, adminServiceGetInventorySpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) MigrateStores(ctx context.Context, req *apiv1.MigrateStoresRequest) (*apiv1.MigrateStoresResponse, error) {
+	var res apiv1.MigrateStoresResponse
+	if err := c.client.CallUnary(ctx, adminServiceMigrateStoresSpec(), req, &res); err != nil {
 		return nil, err
 	}
 	return &res, nil
@@ -1201,6 +1227,18 @@ func (h adminServiceHandler) getInventory(ctx context.Context, _ connect.Spec, s
 		return err
 	}
 	res, err := h.svc.GetInventory(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) migrateStores(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.MigrateStoresRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.MigrateStores(ctx, &req)
 	if err != nil {
 		return err
 	}

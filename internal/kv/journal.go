@@ -1,0 +1,110 @@
+package kv
+
+import (
+	"encoding/json"
+	"fmt"
+
+	"github.com/cockroachdb/pebble/v2"
+
+	"github.com/fedrelay/fedrelay/internal/migrate"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+)
+
+func encodeJournal(j migrate.Journal) []byte {
+	text, _ := json.Marshal(j) // It has only numbers and texts.
+	return text
+}
+
+// AdmitRow refuses, with a [migrate.TooNewError], a row of Export's that shows its
+// store to be too new for a release. That row comes before any of the store's own.
+func (m Migrations) AdmitRow(subject string, key, value []byte) error {
+	if string(key) != journalTable {
+		return nil
+	}
+	_, err := m.admit(subject, value)
+	return err
+}
+
+func (m Migrations) admit(subject string, row []byte) (j migrate.Journal, err error) {
+	if err := json.Unmarshal(row, &j); err != nil {
+		return j, fmt.Errorf("the journal of %s does not decode: %w", subject, err)
+	}
+	return j, j.Needs.Admit(subject, m.Newest().Schema)
+}
+
+// loadJournal brings the journal and the stamp up to each other. A stamp is ahead
+// after a crash between the two, and has then locked the previous release out.
+func (s *Store) loadJournal(db *pebble.DB, stamp migrate.Journal) error {
+	var j migrate.Journal
+	var refused error
+	err := s.amend(db, func(tx *Tx) {
+		if row, ok := tx.Get(Key(journalTable)); ok {
+			if err := json.Unmarshal(row, &j); err != nil {
+				tx.Corrupt(fmt.Errorf("its journal does not decode: %w", err))
+			}
+		}
+		if refused = j.Needs.Admit(s.subject, s.engine.cfg.Migrations.Newest().Schema); refused == nil && stamp.Needs.Schema > j.Needs.Schema {
+			j.Require(stamp.Needs)
+			tx.Set(Key(journalTable), encodeJournal(j))
+		}
+	})
+	if err != nil {
+		return err
+	} else if refused != nil {
+		return refused
+	}
+	if err := s.restamp(s.dir, stamp, j); err != nil {
+		return s.unavailable(err)
+	}
+	s.journal.Store(&j)
+	return nil
+}
+
+// Stage says which form of its data the store has, as to its migration to a schema.
+func (tx *Tx) Stage(schema int) migrate.Stage { return tx.journal.Stage(schema) }
+
+// Checkpoint is where the step of the migration under way is to go on.
+func (tx *Tx) Checkpoint() []byte { return tx.journal.Doing.Checkpoint }
+
+// Declared reports whether the store may hold a key. Beside its schema's, those are
+// the keys of a migration under way, which may be a later release's.
+func (tx *Tx) Declared(key []byte) bool {
+	return tx.store.schema.KindOf(key) != nil || tx.journal.Added(key)
+}
+
+// An access is who a transaction is for.
+type access bool
+
+const (
+	// byOwner is the code that gives the store's rows a meaning.
+	byOwner access = true
+	// byEngine makes nothing of them, and so may use a store that is halted.
+	byEngine access = false
+)
+
+// enter is begin for a transaction.
+func (s *Store) enter(by access) (migrate.Journal, error) {
+	if err := s.begin(); err != nil {
+		return migrate.Journal{}, err
+	}
+	j := *s.journal.Load()
+	if by == byEngine {
+		return j, nil
+	}
+	if s.migrations.Halted(j) {
+		s.end()
+		return j, refusal.Errorf(refusal.ReadOnly, `the store %s is in the middle of the migration %q; finish it with "fedrelay store migrate"`,
+			s.subject, j.Doing.Name)
+	}
+	s.engine.traffic.Add(1)
+	return j, nil
+}
+
+// withdraw obeys [migrate.List.MustWithdraw], at the start of a write transaction.
+func (tx *Tx) withdraw() {
+	for _, table := range tx.journal.Doing.Adds {
+		tx.DeleteRange(Key(table), PrefixEnd(Key(table)))
+	}
+	tx.journal.Doing = nil
+	tx.Set(Key(journalTable), encodeJournal(tx.journal))
+}

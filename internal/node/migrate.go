@@ -1,0 +1,241 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/fedrelay/fedrelay/internal/incident"
+	"github.com/fedrelay/fedrelay/internal/kv"
+	"github.com/fedrelay/fedrelay/internal/migrate"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/relay/apiv1"
+)
+
+// migrateInterval is how often a relay that is not done migrating looks for a new
+// store, and tries again what has failed.
+const migrateInterval = time.Minute
+
+// unmigrated returns the stores that have a migration left. It opens no other.
+func (s *storage) unmigrated() (stores []*kv.Store, err error) {
+	if len(s.migrations) == 0 {
+		return nil, nil
+	}
+	s.reloading <- struct{}{}
+	defer func() { <-s.reloading }()
+	var subjects []string
+	err = s.eachStamp(func(subject string, stamp migrate.Journal) {
+		if len(s.migrations.Of(placeOf(subject).schema).Left(stamp)) > 0 {
+			subjects = append(subjects, subject)
+		}
+	})
+	for _, subject := range subjects {
+		store, err := s.store(subject)
+		if err != nil {
+			return nil, err
+		}
+		stores = append(stores, store)
+	}
+	return stores, err
+}
+
+// migrate takes a store as far as it may go, and keeps an incident open while it
+// cannot. A store that is quarantined or removed is another's concern.
+func (s *storage) migrate(ctx context.Context, store *kv.Store, mode migrate.Mode) error {
+	r, id := store.Runner(), incident.ID{Kind: incident.Migration, Subject: store.Subject()}
+	before, _ := r.Store.Journal()
+	err := r.Run(ctx, mode, s.engine.Final())
+	if after, err := r.Store.Journal(); err == nil && after != before {
+		s.log.Info("migrating", "store", store.Subject(), "stage", stageOf(after))
+	}
+	if exists, _ := store.Exists(); err == nil || store.Err() != nil || !exists {
+		s.incidents.Clear(id)
+		return nil
+	}
+	if ctx.Err() != nil {
+		return ctx.Err()
+	}
+	fix := "take a backup, and go back to the previous release or on to one that mends this"
+	switch j, _ := r.Store.Journal(); {
+	case errors.Is(err, migrate.ErrNoSpace):
+		fix = "free some space"
+	case errors.Is(err, migrate.ErrOffline):
+		fix = `restart the relay, or stop it and run "fedrelay store migrate"`
+	case s.engine.Final() > migrate.First && !j.Tentative():
+		fix = "take a backup, and go on to a release that mends this"
+	}
+	s.incidents.Set(id, fmt.Sprintf("%v; %s", err, fix))
+	return fmt.Errorf("%s: %w; %s", store.Subject(), err, fix)
+}
+
+func stageOf(j migrate.Journal) migrate.Stage {
+	if j.Doing == nil {
+		return migrate.Done
+	}
+	return j.Doing.Stage
+}
+
+// stuck says why a store is half-migrated and does not go on, or nothing.
+func stuck(store *kv.Store) string {
+	r := store.Runner()
+	switch j, err := r.Store.Journal(); {
+	case err != nil || j.Doing == nil || r.Migrations.MustWithdraw(j):
+	case j.Doing.Failure != "":
+		return fmt.Sprintf("the migration %q failed: %s", j.Doing.Name, j.Doing.Failure)
+	case r.Migrations.Halted(j):
+		return fmt.Sprintf("the migration %q is not finished, and the store cannot serve until it is", j.Doing.Name)
+	}
+	return ""
+}
+
+// resumeMigrations does what cannot be done while serving, and must come before the
+// stores' owners read them.
+func (s *storage) resumeMigrations() error {
+	stores, err := s.unmigrated()
+	for _, store := range stores {
+		if err := s.migrate(context.Background(), store, migrate.Starting); err != nil && stuck(store) != "" {
+			return fmt.Errorf("a store is half-migrated, and cannot resume: %w\n"+
+				`until then the relay runs only with "fedrelay serve --read-only", for status, export and backup`, err)
+		}
+	}
+	return err
+}
+
+// keepMigrating works in the background until no store has anything left, or stop.
+func (s *storage) keepMigrating() (stop func() error) {
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	running.Go(func() {
+		for ctx.Err() == nil {
+			stores, err := s.unmigrated()
+			if err != nil {
+				s.log.Error("stores not migrated", "error", err)
+			} else if len(stores) == 0 && s.engine.Final() == s.migrations.Newest().Schema {
+				return
+			}
+			_ = s.migrateAll(ctx, stores, migrate.Serving) // Each failure is an incident.
+			select {
+			case <-time.After(migrateInterval):
+			case <-ctx.Done():
+			}
+		}
+	})
+	return func() error { cancel(); running.Wait(); return nil }
+}
+
+// migrateAll goes on past a store that fails, and returns the first failure.
+func (s *storage) migrateAll(ctx context.Context, stores []*kv.Store, mode migrate.Mode) (first error) {
+	for _, store := range stores {
+		if err := s.migrate(ctx, store, mode); ctx.Err() != nil {
+			return ctx.Err()
+		} else if first == nil {
+			first = err
+		}
+	}
+	return first
+}
+
+func (a admin) MigrateStores(ctx context.Context, req *apiv1.MigrateStoresRequest) (*apiv1.MigrateStoresResponse, error) {
+	return a.migrateStores(ctx, req, migrate.Serving)
+}
+
+// MigrateStores can run offline migrations too.
+func (s *Stopped) MigrateStores(ctx context.Context, req *apiv1.MigrateStoresRequest) (*apiv1.MigrateStoresResponse, error) {
+	return s.migrateStores(ctx, req, migrate.Stopped)
+}
+
+func (s *storage) migrateStores(ctx context.Context, req *apiv1.MigrateStoresRequest, mode migrate.Mode) (*apiv1.MigrateStoresResponse, error) {
+	stores, err := s.unmigrated()
+	if err != nil {
+		return nil, err
+	}
+	plan := s.plan(stores, s.engine.Final())
+	if req.GetDryRun() {
+		return plan, nil
+	}
+	// All that can be taken back comes first, so that its failure locks nobody out.
+	err = s.migrateAll(ctx, stores, mode)
+	if err == nil && req.GetFinalize() {
+		stores, err = s.finalize(ctx, stores, mode)
+	}
+	switch {
+	case err == nil:
+	case ctx.Err() != nil || refusal.ReasonOf(err) != "":
+		return nil, err
+	case errors.Is(err, migrate.ErrNoSpace):
+		return nil, refusal.Errorf(refusal.DiskFull, "%v", err)
+	default:
+		return nil, refusal.Errorf(refusal.Unavailable, "%v", err)
+	}
+	res := s.plan(stores, migrate.First)
+	res.Migrations = slices.DeleteFunc(res.GetMigrations(), func(m *apiv1.Migration) bool {
+		return !slices.ContainsFunc(plan.GetMigrations(), func(left *apiv1.Migration) bool { return left.GetSchema() == m.GetSchema() })
+	})
+	return res, nil
+}
+
+// finalize checks all that it can before the point of no return. It returns the
+// stores with those added that have been created meanwhile.
+func (s *storage) finalize(ctx context.Context, stores []*kv.Store, mode migrate.Mode) ([]*kv.Store, error) {
+	for _, m := range s.plan(stores, s.engine.Final()).GetMigrations() {
+		switch {
+		case mode == migrate.Serving && !m.GetOnline() && len(m.GetStores()) > 0:
+			return nil, refusal.Errorf(refusal.Invalid, "the migration %q is offline; stop the relay, and finalize then", m.GetName())
+		case m.GetNeedsBytes() > m.GetFreeBytes():
+			return nil, refusal.Errorf(refusal.DiskFull, "the migration %q needs %s, and has %s above storage.min_free; free some space",
+				m.GetName(), humanize.IBytes(uint64(m.GetNeedsBytes())), humanize.IBytes(uint64(m.GetFreeBytes())))
+		}
+	}
+	s.reloading <- struct{}{}
+	err := s.recordFinal(s.migrations.Newest())
+	<-s.reloading
+	if err != nil {
+		return nil, err
+	}
+	left, err := s.unmigrated()
+	if err != nil {
+		return nil, err
+	}
+	for _, store := range left {
+		if !slices.Contains(stores, store) {
+			stores = append(stores, store)
+		}
+	}
+	return stores, s.migrateAll(ctx, left, mode)
+}
+
+// plan describes the migrations past a schema, and any other that one of the
+// stores has not ended.
+func (s *storage) plan(stores []*kv.Store, past int) *apiv1.MigrateStoresResponse {
+	res := &apiv1.MigrateStoresResponse{Schema: uint32(s.migrations.Newest().Schema), FinalSchema: uint32(s.engine.Final())}
+	for _, m := range s.migrations {
+		listed, dir := m.Schema > past, s.config.Paths.Data
+		entry := &apiv1.Migration{Schema: uint32(m.Schema), Name: m.Name, Release: m.Release, Reversible: m.Reversible, Online: m.Online}
+		for _, store := range stores {
+			if placeOf(store.Subject()).schema != m.Of {
+				continue
+			}
+			j, err := store.Runner().Store.Journal()
+			stage := j.Stage(m.Schema)
+			of := &apiv1.StoreMigration{Subject: store.Subject(), Stage: string(stage)}
+			switch {
+			case err != nil:
+				of.Error = err.Error()
+			case stage == migrate.Waiting:
+				entry.NeedsBytes += m.Space(store.DiskBytes())
+			case stage != migrate.Done:
+				of.Rows, of.Error = j.Doing.Rows, j.Doing.Failure
+			}
+			entry.Stores, listed, dir = append(entry.Stores, of), listed || stage != migrate.Done, s.dir(store.Subject())
+		}
+		if entry.FreeBytes = s.engine.Room(dir); listed {
+			res.Migrations = append(res.Migrations, entry)
+		}
+	}
+	return res
+}
