@@ -41,7 +41,7 @@ func read(file []byte, master keys.Key) (items []Item, err error) {
 		if item, err = r.Next(); errors.Is(err, io.EOF) && r.Header == header {
 			return items, nil
 		} else if err == nil {
-			items = append(items, Item{item.Kind, bytes.Clone(item.Name), bytes.Clone(item.Value)})
+			items = append(items, Item{item.Type, bytes.Clone(item.Name), bytes.Clone(item.Value)})
 		}
 	}
 	return items, err
@@ -49,18 +49,18 @@ func read(file []byte, master keys.Key) (items []Item, err error) {
 
 func equal(a, b []Item) bool {
 	return slices.EqualFunc(a, b, func(a, b Item) bool {
-		return a.Kind == b.Kind && bytes.Equal(a.Name, b.Name) && bytes.Equal(a.Value, b.Value)
+		return a.Type == b.Type && bytes.Equal(a.Name, b.Name) && bytes.Equal(a.Value, b.Value)
 	})
 }
 
 func sample(valueBytes int) []Item {
-	return []Item{{File, []byte("f"), []byte("text")}, {Store, []byte("s"), nil}, {Key, []byte("k"), nil}, {Row, []byte("r"), make([]byte, valueBytes)}}
+	return []Item{{File, []byte("f"), []byte("text")}, {Store, []byte("s"), nil}, KindItem("n", 1), {Key, []byte("k"), nil}, {Row, []byte("r"), make([]byte, valueBytes)}}
 }
 
 func TestItemsSurviveEveryChunkBoundary(t *testing.T) {
-	for size := chunkBytes - 30; size < chunkBytes; size++ {
+	for size := chunkBytes - 40; size < chunkBytes; size++ {
 		want := slices.Concat(sample(size), sample(2*chunkBytes))
-		for _, want := range [][]Item{want, want[:4]} {
+		for _, want := range [][]Item{want, want[:5]} {
 			if got, err := read(write(t, want), master); err != nil || !equal(got, want) {
 				t.Fatalf("with a value of %d bytes: got %d items, %v", size, len(got), err)
 			}
@@ -117,7 +117,7 @@ func TestEachCauseIsNamed(t *testing.T) {
 func FuzzRead(f *testing.F) {
 	want := sample(10)
 	f.Add(write(f, want))
-	f.Add([]byte("\x01\x01\x04ftext\x02\x01\x00s\x03\x01\xff\xff\xff\xff\x03r"))
+	f.Add([]byte("\x01\x01\x04ftext\x02\x01\x00s\x04\x01\xff\xff\xff\xff\x03r"))
 	f.Fuzz(func(t *testing.T, input []byte) {
 		if got, err := read(input, master); err == nil && !equal(got, want) {
 			t.Fatalf("a forged backup was read as %v", got)
@@ -129,8 +129,8 @@ func FuzzRead(f *testing.F) {
 			t.Fatal(err)
 		}
 		items, err := read(out.Bytes(), master)
-		if err != nil && !errors.Is(err, ErrDamaged) {
-			t.Fatalf("got %v, want items or damage", err)
+		if err != nil && !errors.Is(err, ErrMalformed) {
+			t.Fatalf("got %v, want items or a malformed one", err)
 		}
 		if again, err := read(write(t, items), master); err != nil || !equal(again, items) {
 			t.Fatalf("%v came back as %v, %v", items, again, err)

@@ -1,5 +1,6 @@
 // Package backup reads and writes a backup: one stream, encrypted and
-// checksummed, of a relay's files and of the rows of its stores.
+// checksummed, of a relay's files and of the rows of its stores. An export is
+// the same thing.
 //
 // It starts with a header in clear, which is enough to tell a foreign backup,
 // a newer one and a wrong key from damage. The rest is items, cut into sealed
@@ -27,17 +28,22 @@ const (
 
 	chunkBytes = 256 << 10
 	lastChunk  = 1 << 31 // in a chunk's length
-	// maxFieldBytes is above the largest row of any store.
-	maxFieldBytes = 1 << 30
+
+	maxNameBytes = 1 << 10
+	maxFileBytes = 1 << 20
+	// maxRowBytes is above the largest row of any store.
+	maxRowBytes = 1 << 30
 )
 
 // Why a backup cannot be read.
 var (
-	ErrNotBackup = errors.New("this is not a fedrelay backup; name a file that \"fedrelay backup\" wrote")
-	ErrNewer     = errors.New("the backup is from a newer release")
-	ErrCut       = errors.New("the backup is cut short; copy it again, or use another")
-	ErrDamaged   = errors.New("the backup is damaged; copy it again, or use another")
-	ErrWrongKey  = errors.New("wrong master key: it is not the one that this backup was made with; use that one")
+	ErrNotBackup = errors.New("this is not a fedrelay backup or export; name a file that \"fedrelay backup\" or \"fedrelay export\" wrote")
+	ErrNewer     = errors.New("the file is from a newer release")
+	ErrCut       = errors.New("the file is cut short; copy it again, or use another")
+	ErrDamaged   = errors.New("the file is damaged; copy it again, or use another")
+	ErrWrongKey  = errors.New("wrong master key: it is not the one that this file was made with; use that one")
+	// ErrMalformed is for contents that are as they were written, and were written wrong.
+	ErrMalformed = errors.New("the file is malformed")
 )
 
 // Header says whose backup it is.
@@ -48,21 +54,44 @@ type Header struct {
 	Created time.Time
 }
 
-// Kind is the kind of an item.
-type Kind byte
+// Type is the type of an item.
+type Type byte
 
-// The kinds of item. Rows follow their store, in order of key.
+// The types of item. A row belongs to the last store and kind before it.
 const (
-	File  Kind = iota + 1 // Name is its role or its path, and Value its contents
+	File  Type = iota + 1 // Name is its role or its path, and Value its contents
 	Store                 // Name is its subject
+	Kind                  // of state: see [KindItem]
 	Row                   // Name is its key
 	Key                   // a row with no value
 )
 
 // Item is one thing in a backup.
 type Item struct {
-	Kind        Kind
+	Type        Type
 	Name, Value []byte
+}
+
+// KindItem says which kind of state the next rows are, and in which format.
+func KindItem(name string, format int) Item {
+	return Item{Kind, []byte(name), binary.BigEndian.AppendUint16(nil, uint16(format))}
+}
+
+// Format returns that of an item of the type Kind.
+func (i Item) Format() int { return int(binary.BigEndian.Uint16(i.Value)) }
+
+// fits reports whether an item of this type can have a value of the given size.
+func (t Type) fits(valueBytes uint64) bool {
+	switch t {
+	case File:
+		return valueBytes <= maxFileBytes
+	case Store, Key:
+		return valueBytes == 0
+	case Kind:
+		return valueBytes == 2
+	default:
+		return t == Row && valueBytes <= maxRowBytes
+	}
 }
 
 // envelope is the header as it is stored, after the magic and before its

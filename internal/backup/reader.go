@@ -5,6 +5,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"errors"
+	"fmt"
 	"io"
 	"time"
 
@@ -43,28 +44,25 @@ func (r *Reader) Unlock(master keys.Key) error {
 // Next returns the next item, which is valid until the call after. It returns
 // io.EOF only when the whole backup has been read and found intact.
 func (r *Reader) Next() (Item, error) {
-	kind, err := r.plain.ReadByte()
+	first, err := r.plain.ReadByte()
 	if err != nil {
 		return Item{}, err
 	}
 	nameBytes, nameErr := binary.ReadUvarint(r.plain)
 	valueBytes, valueErr := binary.ReadUvarint(r.plain)
-	if errors.Join(nameErr, valueErr) != nil || Kind(kind) < File || Kind(kind) > Key ||
+	if errors.Join(nameErr, valueErr) != nil || nameBytes > maxNameBytes || !Type(first).fits(valueBytes) ||
 		!r.field(&r.name, nameBytes) || !r.field(&r.value, valueBytes) {
 		if r.chunks.err == nil || errors.Is(r.chunks.err, io.EOF) {
-			return Item{}, ErrDamaged
+			return Item{}, fmt.Errorf("%w: an item is of no known type, or of the wrong size; write it again from the relay, or use another", ErrMalformed)
 		}
 		return Item{}, r.chunks.err
 	}
-	return Item{Kind(kind), r.name.Bytes(), r.value.Bytes()}, nil
+	return Item{Type(first), r.name.Bytes(), r.value.Bytes()}, nil
 }
 
 // field grows its buffer as the bytes come, and not by what the length claims.
 func (r *Reader) field(into *bytes.Buffer, size uint64) bool {
 	into.Reset()
-	if size > maxFieldBytes {
-		return false
-	}
 	_, err := io.CopyN(into, r.plain, int64(size))
 	return err == nil
 }

@@ -2,6 +2,7 @@ package backup
 
 import (
 	"encoding/binary"
+	"fmt"
 	"io"
 
 	"github.com/fedrelay/fedrelay/internal/keys"
@@ -27,9 +28,12 @@ func NewWriter(out io.Writer, h Header, master keys.Key, rand io.Reader) (*Write
 	return &Writer{out: out, chunker: newChunker(e, master, rand), plain: make([]byte, 0, chunkBytes)}, err
 }
 
-// Add appends an item: its kind, the lengths of its name and its value, and those.
+// Add appends an item: its type, the lengths of its name and its value, and those.
 func (w *Writer) Add(item Item) error {
-	head := append(make([]byte, 0, 1+2*binary.MaxVarintLen32), byte(item.Kind))
+	if len(item.Name) > maxNameBytes || !item.Type.fits(uint64(len(item.Value))) {
+		return fmt.Errorf("%.64q is too large for a backup", item.Name)
+	}
+	head := append(make([]byte, 0, 1+2*binary.MaxVarintLen32), byte(item.Type))
 	head = binary.AppendUvarint(binary.AppendUvarint(head, uint64(len(item.Name))), uint64(len(item.Value)))
 	for _, b := range [...][]byte{head, item.Name, item.Value} {
 		for len(b) > 0 {

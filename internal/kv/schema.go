@@ -77,6 +77,16 @@ func (s *Schema) KindOf(key []byte) *Kind {
 	return nil
 }
 
+// Named returns the kind of that name, or nil if the store cannot hold it.
+func (s *Schema) Named(name string) *Kind {
+	for _, tables := range &s.tables {
+		if i := slices.IndexFunc(tables, func(t table) bool { return t.kind.Name == name }); i >= 0 {
+			return tables[i].kind
+		}
+	}
+	return nil
+}
+
 // The engine's own tables, in every store.
 const (
 	dataKeyTable = "\x00k" // one row: its format, wrapped data key

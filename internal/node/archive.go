@@ -68,11 +68,11 @@ func checkArchive(ctx context.Context, h host.Host, dir string, source Source, a
 	if err := r.Unlock(a.master); err != nil {
 		return nil, err
 	}
-	if err := a.survey(ctx, r); err != nil {
+	if err := a.survey(ctx, &stream{reader: r}); err != nil {
 		return nil, err
 	}
 	if a.ring, err = keys.OpenRing(h, a.master, a.files[keyringFile]); err != nil || a.files[settingsFile] == nil {
-		return nil, backup.ErrDamaged
+		return nil, malformed("it lacks %s, or a keyring that the master key opens", settingsFile)
 	}
 	return a, nil
 }
@@ -92,31 +92,23 @@ func findMaster(h host.Host, dir, named string) (keys.Key, error) {
 	return master, err
 }
 
-func (a *archive) survey(ctx context.Context, r *backup.Reader) error {
+func (a *archive) survey(ctx context.Context, in *stream) error {
 	// A store is written through its log, and compacted as it goes.
 	const rowOverhead, storeOverhead, slack = keys.SealOverhead + 16, 64 << 10, 64 << 20
 	a.diskBytes = slack
-	stores := map[string]bool{}
 	for ctx.Err() == nil {
-		item, err := r.Next()
+		item, err := in.next()
 		if errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
 			return err
 		}
-		switch item.Kind {
+		switch item.Type {
 		case backup.File:
 			a.files[string(item.Name)] = append([]byte{}, item.Value...)
 		case backup.Store:
-			subject := string(item.Name)
-			if !validSubject(subject) || stores[subject] {
-				return backup.ErrDamaged
-			}
-			stores[subject], a.diskBytes = true, a.diskBytes+storeOverhead
+			a.diskBytes += storeOverhead
 		default:
-			if len(stores) == 0 || len(item.Name) == 0 {
-				return backup.ErrDamaged
-			}
 			a.diskBytes += uint64(len(item.Name)+len(item.Value)+rowOverhead) * 5 / 4
 		}
 	}
@@ -185,20 +177,21 @@ func (a *archive) unpack(ctx context.Context, h host.Host, dir string, log *slog
 	s := unpacked(h, dir, a.ring, log)
 	defer func() { err = errors.Join(err, s.close()) }()
 
-	item, err := r.Next()
+	items := &stream{reader: r}
+	item, err := items.next()
 	rows := func(add func(key, value []byte)) error {
-		for item, err = r.Next(); err == nil && item.Kind >= backup.Row && ctx.Err() == nil; item, err = r.Next() {
-			if item.Kind == backup.Key {
+		for item, err = items.next(); err == nil && item.Type != backup.Store && ctx.Err() == nil; item, err = items.next() {
+			if item.Type == backup.Key {
 				add(item.Name, nil)
-			} else {
+			} else if item.Type == backup.Row {
 				add(item.Name, append([]byte{}, item.Value...))
 			}
 		}
 		return ctx.Err()
 	}
 	for err == nil {
-		if item.Kind != backup.Store {
-			item, err = r.Next()
+		if item.Type != backup.Store {
+			item, err = items.next()
 			continue
 		}
 		store, failed := s.store(string(item.Name))

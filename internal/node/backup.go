@@ -27,6 +27,7 @@ import (
 const (
 	settingsFile = "relay.toml"
 	keyringFile  = "keys/keyring"
+	authorityDir = "ca/"
 )
 
 // keyFiles says where each secret that a backup holds belongs. The master key
@@ -51,7 +52,7 @@ func authorityFiles(from config.Files, dir string) map[string]string {
 	if cfg, _ := config.Load(from, dir); cfg != nil {
 		for _, domain := range slices.Sorted(maps.Keys(cfg.Peers)) {
 			if ca := cfg.Peers[domain].CA; !seen[ca] {
-				files["ca/"+domain], seen[ca] = ca, true
+				files[authorityDir+domain], seen[ca] = ca, true
 			}
 		}
 	}
@@ -161,12 +162,16 @@ func (s *storage) backUpFiles(w *backup.Writer) error {
 			}
 		}
 	}
+	reader := new(stream) // Nothing is written that a restore would refuse.
 	for _, name := range slices.Sorted(maps.Keys(files)) {
 		text, err := s.host.ReadFile(files[name])
+		if err == nil {
+			err = reader.enterFile(name, len(text))
+		}
 		if err != nil {
 			return err
 		}
-		if err := w.Add(backup.Item{Kind: backup.File, Name: []byte(name), Value: text}); err != nil {
+		if err := w.Add(backup.Item{Type: backup.File, Name: []byte(name), Value: text}); err != nil {
 			return err
 		}
 	}
@@ -181,13 +186,25 @@ func isConfigFile(name string) bool {
 }
 
 func backUpStore(ctx context.Context, w *backup.Writer, store *kv.Store) error {
-	if err := w.Add(backup.Item{Kind: backup.Store, Name: []byte(store.Subject())}); err != nil {
+	if err := w.Add(backup.Item{Type: backup.Store, Name: []byte(store.Subject())}); err != nil {
 		return err
 	}
+	schema := placeOf(store.Subject()).schema
+	var last *kv.Kind
 	return store.Export(func(key, value []byte) error {
-		item := backup.Item{Kind: backup.Row, Name: key, Value: value}
+		switch kind := schema.KindOf(key); kind {
+		case nil:
+			return fmt.Errorf("%s holds rows of a kind that this release does not know; back it up with the one that wrote them", store.Subject())
+		case last:
+		default:
+			last = kind
+			if err := w.Add(backup.KindItem(kind.Name, kind.Format)); err != nil {
+				return err
+			}
+		}
+		item := backup.Item{Type: backup.Row, Name: key, Value: value}
 		if value == nil {
-			item.Kind = backup.Key
+			item.Type = backup.Key
 		}
 		if err := ctx.Err(); err != nil {
 			return err
