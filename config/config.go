@@ -30,9 +30,13 @@ type Relay struct {
 	// APIPlaintext allows an API without TLS off loopback.
 	APIPlaintext bool
 	// Paths are resolved against Dir.
-	Paths struct{ Data, Ledger, IdentityKey, MasterKey, Keyring, AdminToken string }
-	// Storage.MinFree is the free space below which new data is refused.
-	Storage struct{ MinFree int64 }
+	Paths   struct{ Data, Ledger, IdentityKey, MasterKey, Keyring, AdminToken string }
+	Storage struct {
+		// MinFree is the free space below which new data is refused.
+		MinFree int64
+		// EraseWithin is how long what has been deleted may stay in the files.
+		EraseWithin time.Duration
+	}
 
 	// Peers is keyed by domain, in the form that ParseDomain returns.
 	Peers map[string]Peer

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/fedrelay/fedrelay/internal/tomlfile"
 )
@@ -39,6 +40,8 @@ func loadRelay(files Files, dir, from string) (*Relay, error) {
 // nowhere is what a relay that only dials advertises.
 const nowhere = "none"
 
+const minEraseWithin = time.Minute
+
 func defaultRelay(dir string) *Relay {
 	r := &Relay{Dir: dir, Listen: ":" + linkPort, API: "127.0.0.1:" + apiPort, defaults: DefaultPeer(), origins: map[Name]string{}}
 	r.Paths.Data = filepath.Join(dir, "data")
@@ -48,6 +51,7 @@ func defaultRelay(dir string) *Relay {
 	r.Paths.Keyring = filepath.Join(dir, "keys", "keyring")
 	r.Paths.AdminToken = filepath.Join(dir, "keys", "admin.token")
 	r.Storage.MinFree = 256 * mib
+	r.Storage.EraseWithin = day
 	return r
 }
 
@@ -61,9 +65,10 @@ func (r *Relay) fields() tomlfile.Fields {
 			}
 			return dialAddress(s)
 		}),
-		"link_tls.cert":    text(&r.LinkTLS.Cert, r.resolve),
-		"link_tls.key":     text(&r.LinkTLS.Key, r.resolve),
-		"storage.min_free": size(&r.Storage.MinFree, 0, maxAmount),
+		"link_tls.cert":        text(&r.LinkTLS.Cert, r.resolve),
+		"link_tls.key":         text(&r.LinkTLS.Key, r.resolve),
+		"storage.min_free":     size(&r.Storage.MinFree, 0, maxAmount),
+		"storage.erase_within": duration(&r.Storage.EraseWithin),
 	})
 	return fields
 }
@@ -109,6 +114,9 @@ func (r *Relay) check(f *tomlfile.File) {
 		if f.Has(table+".cert") != f.Has(table+".key") {
 			f.Objectf(table, "needs both cert and key")
 		}
+	}
+	if r.Storage.EraseWithin < minEraseWithin {
+		f.Objectf("storage.erase_within", "is under a minute, which leaves no time to rewrite files; use a longer one")
 	}
 	host, _, _ := net.SplitHostPort(r.API)
 	loopback := strings.EqualFold(host, "localhost") || net.ParseIP(host).IsLoopback()

@@ -21,3 +21,11 @@ func (p *Peer) Replay(ctx context.Context, f queue.Filter, ttl time.Duration) (q
 		}
 	})
 }
+
+// Expire takes one step of [queue.Keeper.Expire] for each peer, and reports on it.
+func (n *Network) Expire(report func(domain string, more bool, err error)) {
+	for _, p := range n.Peers() {
+		more, err := p.store.Expire(*p.Config())
+		report(p.domain, more, err)
+	}
+}

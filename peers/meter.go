@@ -19,11 +19,22 @@ func (c *counters) sample() sample {
 	return sample{time.Now(), c.accepted.Load(), c.delivered.Load(), c.received.Load()}
 }
 
-// meter turns counters into rates. It has no timer: the sweep, which comes to
-// each peer anyway, feeds it.
+// meter turns counters into rates. One timer feeds those of all peers.
 type meter struct {
 	mu           sync.Mutex
 	older, newer sample
+}
+
+func (n *Network) feedMeters() {
+	for n.ctx.Err() == nil {
+		for _, p := range n.Peers() {
+			p.meter.feed(p.counts.sample())
+		}
+		select {
+		case <-n.ctx.Done():
+		case <-time.After(meterStep / 3):
+		}
+	}
 }
 
 func (m *meter) feed(s sample) {

@@ -109,7 +109,7 @@ func Start(o Options, peers map[string]config.Peer) (*Network, error) {
 		return nil, errors.Join(err, n.Close())
 	}
 	n.workers.Go(n.accept)
-	n.workers.Go(n.sweep)
+	n.workers.Go(n.feedMeters)
 	return n, nil
 }
 

@@ -35,6 +35,10 @@ const (
 // name before its value, in order of name.
 type Message []byte
 
+// Blank is three empty fields. It keeps the place of a message that has been erased,
+// and is shorter than any other, as those have an id.
+const Blank = "\x00\x00\x00"
+
 // AppendMessage checks a message against the limits, and packs it onto dst.
 func AppendMessage(dst []byte, id string, headers map[string]string, payload []byte) ([]byte, *refusal.Error) {
 	headerBytes := 0

@@ -167,10 +167,10 @@ type Receipt struct{ Lane, Number, Tag uint64 }
 
 // Keeper is the upkeep of a peer's store.
 type Keeper interface {
-	// Sweep does a bounded part of what time and the limits call for: expiring
+	// Expire does a bounded part of what time and the limits call for: expiring
 	// messages, and dropping old dead letters, ids and cursors. When nothing
 	// is due it costs no I/O.
-	Sweep(config.Peer) (more bool, err error)
+	Expire(config.Peer) (more bool, err error)
 	// Stats costs no I/O beyond a directory listing. It also returns the
 	// refusal of a quarantined store.
 	Stats() (Stats, error)

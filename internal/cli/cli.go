@@ -74,7 +74,7 @@ func (a *app) root() *cobra.Command {
 	section("Run:", a.serve(), a.status(), a.incident(), a.audit(), a.reload(), a.bench())
 	section("Messages:", a.send(), a.fetch(), a.trace(), a.queue(), a.dead())
 	section("Records:", a.put(), a.get(), a.delete(), a.list(), a.changes(), a.confirm())
-	section("Storage:", a.store(), a.backup(), a.restore(), a.export(), a.importCommand(), a.ledger())
+	section("Storage:", a.store(), a.hold(), a.backup(), a.restore(), a.export(), a.importCommand(), a.ledger())
 	root.AddCommand(a.version())
 	_ = root.MarkPersistentFlagDirname("dir") // It fails if there is no such flag.
 	a.complete(root)

@@ -29,7 +29,8 @@ func (a *app) peerRemove() *cobra.Command {
 		Short: "End a peer's link, and destroy its messages and its file",
 		Long: `End a peer's link, and destroy its queue, its mailboxes, its dead letters and its
 file. No restore brings them back; "fedrelay peer add" starts afresh. To keep the
-messages, use "fedrelay peer pause" instead.`,
+messages, use "fedrelay peer pause" instead. The store's data key goes with it;
+older backups still hold the messages, for whoever has their master key.`,
 		Example: "  fedrelay peer remove b.example",
 		Args:    cobra.ExactArgs(1),
 	}

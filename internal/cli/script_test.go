@@ -28,6 +28,7 @@ type servers map[string]*server
 //	hangup NAME               SIGHUP
 //	exits STATUS COMMAND...   run a command, which must exit with STATUS
 //	until REGEXP COMMAND...   repeat a command until its output or errors match
+//	capture NAME REGEXP       set $NAME to the first group that matches in the last output
 func TestScripts(t *testing.T) {
 	testscript.Run(t, testscript.Params{
 		Dir: "testdata",
@@ -49,6 +50,13 @@ func TestScripts(t *testing.T) {
 			},
 			"exits": exits,
 			"until": until,
+			"capture": func(ts *testscript.TestScript, _ bool, args []string) {
+				match := regexp.MustCompile(args[1]).FindStringSubmatch(ts.ReadFile("stdout"))
+				if match == nil {
+					ts.Fatalf("no match for %s", args[1])
+				}
+				ts.Setenv(args[0], match[1])
+			},
 		},
 	})
 }

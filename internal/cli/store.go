@@ -15,6 +15,7 @@ func (a *app) store() *cobra.Command {
 	return group("store", "Look after what is on disk", "  fedrelay store inventory",
 		a.storeInventory(),
 		a.storeMigrate(),
+		a.storeCompact(),
 	)
 }
 
@@ -24,6 +25,11 @@ type storage interface {
 	VerifyAudit(context.Context, *apiv1.VerifyAuditRequest) (*apiv1.VerifyAuditResponse, error)
 	GetInventory(context.Context, *apiv1.GetInventoryRequest) (*apiv1.GetInventoryResponse, error)
 	MigrateStores(context.Context, *apiv1.MigrateStoresRequest) (*apiv1.MigrateStoresResponse, error)
+	CompactStores(context.Context, *apiv1.CompactStoresRequest) (*apiv1.CompactStoresResponse, error)
+	AddHold(context.Context, *apiv1.AddHoldRequest) (*apiv1.AddHoldResponse, error)
+	ListHolds(context.Context, *apiv1.ListHoldsRequest) (*apiv1.ListHoldsResponse, error)
+	ExportHold(context.Context, *apiv1.ExportHoldRequest) (*apiv1.ExportHoldResponse, error)
+	ReleaseHold(context.Context, *apiv1.ReleaseHoldRequest) (*apiv1.ReleaseHoldResponse, error)
 }
 
 // stored adapts the body of a command that works with the relay running or

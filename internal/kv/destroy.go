@@ -67,6 +67,7 @@ func (s *Store) retire() error {
 		}
 		var open bool
 		if s.Exclusive(func() { open = s.db != nil }); !open {
+			s.Exclusive(func() { s.sealer = nil }) // The data key goes with the files.
 			return nil
 		}
 		time.Sleep(usersInterval)

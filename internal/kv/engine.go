@@ -62,6 +62,8 @@ type Config struct {
 	Life func(subject string) uint64
 	// Migrations are those of the release.
 	Migrations Migrations
+	// Holds returns those that are in force on a store. It may be nil.
+	Holds func(subject string) []Hold
 	// Metrics may be nil.
 	Metrics prometheus.Registerer
 }
@@ -92,7 +94,7 @@ type Engine struct {
 	stores   map[string]*Store   // by subject
 	open     map[*Store]struct{} // those that hold a Pebble database
 	dirty    map[*Store]struct{} // those that changed since they were marked
-	littered map[*Store]struct{} // those that may be worth compacting
+	littered map[*Store]struct{} // those whose files may hold what was deleted
 }
 
 // NewEngine starts an engine. It opens no store.
@@ -119,7 +121,6 @@ func NewEngine(cfg Config) *Engine {
 	ctx, stop := context.WithCancel(context.Background())
 	e.running, e.stop = ctx, stop
 	e.upkeep.Go(func() { e.keepUp(ctx) })
-	e.upkeep.Go(func() { e.reclaim(ctx) })
 	return e
 }
 
@@ -168,6 +169,8 @@ func (e *Engine) newStore(subject, dir string, schema *Schema) *Store {
 		signer:  history.NewSigner(e.cfg.Ring, subject),
 		epoch:   history.Epoch(e.cfg.Host.Uint64()),
 		turn:    make(chan struct{}, 1),
+		erasing: make(chan struct{}, 1),
+		holds:   e.holdsOn(subject),
 
 		migrations: e.cfg.Migrations.Of(schema),
 		migrating:  make(chan struct{}, 1),

@@ -15,7 +15,7 @@ import (
 // its log has failed to write, and leaves a goroutine behind at each try.
 func (s *Store) openPebble(dir string, options *pebble.Options) (*pebble.DB, error) {
 	fs := &failStop{FS: options.FS, store: s}
-	options.FS = fs
+	options.FS, s.fs = fs, fs
 	db, err := pebble.Open(dir, options)
 	return db, fs.check(err)
 }
@@ -29,6 +29,8 @@ type failStop struct {
 	vfs.FS
 	store   *Store
 	logging atomic.Bool
+	// renewing is set while an erasure removes the old logs, and none may be reused.
+	renewing atomic.Bool
 }
 
 func (fs *failStop) Create(name string, category vfs.DiskWriteCategory) (vfs.File, error) {
@@ -47,8 +49,19 @@ func (fs *failStop) Create(name string, category vfs.DiskWriteCategory) (vfs.Fil
 }
 
 func (fs *failStop) ReuseForWrite(old, name string, category vfs.DiskWriteCategory) (vfs.File, error) {
+	if fs.renewing.Load() || fs.lacks(old) {
+		if err := unlessMissing(fs.FS.Remove(old)); err != nil {
+			return nil, fs.check(err)
+		}
+		return fs.Create(name, category)
+	}
 	f, err := fs.FS.ReuseForWrite(old, name, category)
 	return fs.created(name, f, err)
+}
+
+func (fs *failStop) lacks(name string) bool {
+	_, err := fs.Stat(name)
+	return errors.Is(err, os.ErrNotExist)
 }
 
 func (fs *failStop) created(name string, f vfs.File, err error) (vfs.File, error) {

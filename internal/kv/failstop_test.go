@@ -49,7 +49,7 @@ func TestFailedWriteIsFatal(t *testing.T) {
 			failing.Store(true)
 			go func() {
 				returned <- s.Update(func(tx *Tx) error {
-					tx.Set([]byte("too large for the first memtable"), make([]byte, 1<<20))
+					tx.Set([]byte("larger than the first memtable"), make([]byte, 1<<20))
 					return nil
 				})
 			}()

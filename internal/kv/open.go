@@ -36,6 +36,7 @@ func (s *Store) openDB() error {
 	} else if err != nil {
 		return s.unavailable(err)
 	}
+	s.written.Store(s.DiskBytes())
 	options := s.options()
 	options.ErrorIfNotExists = true
 	db, err := s.openPebble(s.dir, options)
@@ -101,7 +102,11 @@ func (s *Store) create() error {
 	if err = errors.Join(err, db.Close(), s.restamp(aside, migrate.Journal{}, born)); err != nil {
 		return err
 	}
-	return h.Rename(aside, s.dir)
+	if err := h.Rename(aside, s.dir); err != nil {
+		return err
+	}
+	// Or a power cut might leave it under both names, and nothing would erase the other.
+	return h.SyncDir(filepath.Dir(aside))
 }
 
 func (s *Store) wrapper() *keys.Sealer { return s.engine.cfg.Ring.Sealer("data keys") }
@@ -126,6 +131,7 @@ func (s *Store) load(db *pebble.DB) error {
 	}
 	tx := &Tx{store: s, reader: db}
 	found := tx.readHead()
+	tx.readLitter()
 	if tx.err == nil && reopened && found != s.head {
 		return errors.New("it changed on disk while the relay ran")
 	}

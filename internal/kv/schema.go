@@ -2,6 +2,7 @@ package kv
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 	"slices"
 	"strings"
@@ -21,6 +22,12 @@ type Kind struct {
 	// other. They get files of their own, which then overlap no others, so that
 	// Pebble moves them down its levels where it would otherwise rewrite them.
 	Log bool
+	// Content is what applications wrote, or hashes of it. Once deleted it must
+	// leave the files too, which [Store.Erase] sees to.
+	Content bool
+	// Shed is for content of which a row holds several pieces. It writes the rows
+	// again that still have a piece which was deleted.
+	Shed func(context.Context, *Store) error
 	// Rebuild is for a derived kind. It writes a bounded part of the tables, which
 	// were empty when from was nil, and returns where to go on, or nil at the end.
 	Rebuild func(tx *Tx, from []byte) (next []byte)
@@ -95,6 +102,7 @@ const (
 	lostTable    = "\x00l" // by epoch: its loss has been reported
 	journalTable = "\x00j" // one row: its migrations, if it has had any
 	staleTable   = "\x00s" // by name: a derived kind that is to be rebuilt
+	litterTable  = "\x00g" // one row: since when the files may hold what was deleted
 )
 
 // CommonKinds are in every store.
@@ -122,10 +130,16 @@ var CommonKinds = []Kind{{
 		Retention: "until the derived state is rebuilt", Format: 1, Needs: []state.Capability{state.Durable, state.Atomic},
 	},
 	Tables: []string{staleTable},
+}, {
+	Kind: state.Kind{
+		Name: "store.litter", Owner: "engine", Authority: state.Authoritative, Consistency: state.Synced, Encryption: state.Sealed,
+		Retention: "until what was deleted has left the files", BackedUp: true, Format: 1, Needs: []state.Capability{state.Durable, state.Atomic},
+	},
+	Tables: []string{litterTable},
 }}
 
-// fileEnd says where a file that starts at key must end: see [Kind.Log]. A store
-// that takes in little is better off with few files, unless its disk has no room
+// fileEnd says where a file that starts at key must end: see [Kind.Log]. A small
+// store is better off with few files, unless its disk has no room
 // for rewriting them.
 func (s *Store) fileEnd(key []byte) []byte {
 	bounds := s.schema.logBounds

@@ -9,8 +9,8 @@ import (
 )
 
 // On a disk that is short of space, getting it back comes before the cost of
-// that. A store is then squeezed: compacted, and opened again, which is the only
-// way to have Pebble let go of the logs that it keeps for reuse.
+// that. A store is then squeezed: compacted, and opened again to be rid of its old
+// logs. Unlike an erasure that waits for no reader, and promises nothing.
 const (
 	// A store is squeezed once this fraction of it, and minSqueezeBytes, is garbage.
 	squeezeShare    = 64
@@ -32,8 +32,8 @@ type squeezing struct {
 	warned   atomic.Bool  // of that, since the last squeeze
 }
 
-// relieve squeezes those stores on a short disk that have space to give back.
-func (e *Engine) relieve(ctx context.Context) {
+// Relieve squeezes those stores on a short disk that have space to give back.
+func (e *Engine) Relieve(ctx context.Context) {
 	if !slices.ContainsFunc(e.space.volumes[:], func(v *volume) bool { return v.short.Load() }) {
 		return
 	}
@@ -51,7 +51,7 @@ func (s *Store) worthSqueezing() bool {
 	if !s.squeezed.Swap(true) {
 		return s.DiskBytes() >= minSqueezeBytes
 	}
-	garbage := s.garbage.Load()
+	garbage := s.litter.bytes.Load()
 	return garbage >= minSqueezeBytes && garbage >= s.DiskBytes()/squeezeShare
 }
 
@@ -84,10 +84,10 @@ func (s *Store) Cramped() bool {
 func (s *Store) squeeze(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, squeezeTimeout)
 	defer cancel()
-	garbage := s.garbage.Swap(0)
+	garbage := s.litter.bytes.Swap(0)
 	s.borrowed.Store(0)
 	if err := s.compact(ctx); err != nil {
-		s.garbage.Add(garbage)
+		s.litter.bytes.Add(garbage)
 	} else {
 		s.warned.Store(false)
 	}

@@ -23,9 +23,10 @@ type Store struct {
 	subject, dir string
 	schema       *Schema
 	signer       history.Signer
-	born         uint64       // this life's change numbers are above it
-	garbage      atomic.Int64 // bytes deleted since the last compaction of it all
-	written      atomic.Int64 // bytes, since the relay started
+	born         uint64 // this life's change numbers are above it
+	litter       litter
+	erasing      chan struct{} // held by the one erasure that is under way
+	written      atomic.Int64  // bytes: its size when it was opened, and all commits since
 	squeezing
 
 	migrations migrate.List[*Tx]
@@ -40,6 +41,8 @@ type Store struct {
 	epoch             history.Epoch
 	head              head
 	closed, destroyed bool
+	fs                *failStop // of the open database
+	holds             []Hold
 
 	mu      sync.Mutex
 	db      *pebble.DB // set with turn held as well
@@ -103,6 +106,8 @@ func (s *Store) apply(by access, fn func(*Tx) error) (at history.Position, wrote
 	if err := tx.run(fn); err != nil || (batch.Empty() && tx.head == s.head) {
 		return s.head.Position, false, err
 	}
+	tx.writeHoldings()
+	tx.writeLitter()
 	tx.writeHead(s.head)
 	s.countWritten(int64(batch.Len())) // Commit empties a large batch.
 	if err := batch.Commit(pebble.NoSync); err != nil {
@@ -112,7 +117,6 @@ func (s *Store) apply(by access, fn func(*Tx) error) (at history.Position, wrote
 	if tx.journal != journal {
 		s.journal.Store(new(tx.journal))
 	}
-	s.addGarbage(tx.garbage)
 
 	s.mu.Lock()
 	s.applied = s.head.Position

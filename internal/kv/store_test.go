@@ -34,7 +34,7 @@ func startEngine(t *testing.T, fs vfs.FS) *Engine {
 }
 
 // letters declares a table for each letter that a key of these tests starts with.
-var letters = NewSchema(Kind{Tables: strings.Split("abcfkl", "")})
+var letters = NewSchema(Kind{Tables: strings.Split("abcfkl", ""), Content: true})
 
 func storeOf(t *testing.T, e *Engine, name string) *Store {
 	s, err := e.Store(name, "/data/"+name, letters)

@@ -21,14 +21,16 @@ import (
 // Reads return no error. One that fails finds nothing, and the transaction
 // then fails as a whole, whatever its function returns.
 type Tx struct {
-	store   *Store
-	reader  pebble.Reader
-	batch   *pebble.Batch
-	head    head
-	journal migrate.Journal
-	garbage int64
-	seeker  *pebble.Iterator // of Find
-	err     error
+	store    *Store
+	reader   pebble.Reader
+	batch    *pebble.Batch
+	head     head
+	journal  migrate.Journal
+	littered bool
+	garbage  int64 // the bytes of that litter
+	tallies  map[HoldID]*tally
+	seeker   *pebble.Iterator // of Find
+	err      error
 }
 
 func (tx *Tx) run(fn func(*Tx) error) error {
@@ -49,6 +51,9 @@ func (tx *Tx) Corrupt(err error) {
 		tx.err = err
 	}
 }
+
+// Size is how many bytes a write transaction has written so far.
+func (tx *Tx) Size() int { return tx.batch.Len() }
 
 // Failed reports whether a read has failed. A loop that expects to make
 // progress must check it.
@@ -129,10 +134,12 @@ func (tx *Tx) MAC(purpose string) *keys.MAC {
 // Delete removes key, if it is there.
 func (tx *Tx) Delete(key []byte) { tx.Corrupt(tx.batch.Delete(key, nil)) }
 
-// DeleteSized is Delete for a large value of about the given size. Knowing
-// it, the engine gives the space back sooner.
+// DeleteSized is Delete for a value of about the given size, and the way to
+// delete one of [Kind.Content]: it is then litter, which an erasure is due for.
 func (tx *Tx) DeleteSized(key []byte, size int) {
-	tx.garbage += int64(size)
+	if k := tx.store.schema.KindOf(key); k != nil && k.Content {
+		tx.littered, tx.garbage = true, tx.garbage+int64(size)
+	}
 	tx.Corrupt(tx.batch.DeleteSized(key, uint32(size+keys.SealOverhead), nil))
 }
 

@@ -35,6 +35,9 @@ func (a admin) RemoveCollection(ctx context.Context, req *apiv1.RemoveCollection
 		return nil, err
 	}
 	defer release()
+	if err := a.requireNoHold(collectionStores + name); err != nil {
+		return nil, err
+	}
 	res, err := a.measureCollection(ctx, name)
 	if err != nil || req.GetDryRun() {
 		return res, err
@@ -59,7 +62,7 @@ func (a admin) measureCollection(ctx context.Context, name string) (*apiv1.Remov
 		return nil, err
 	}
 	if onDisk, _ := a.host.Exists(a.dir(collectionStores + name)); err != nil && !onDisk {
-		return nil, refusal.Errorf(refusal.UnknownCollection, `there is no collection %s; "fedrelay collection list" shows those that there are`, name)
+		return nil, errUnknownCollection(name)
 	}
 	records, _, err := a.collections().Open(name)
 	if err != nil {
@@ -78,6 +81,10 @@ func (a admin) measureCollection(ctx context.Context, name string) (*apiv1.Remov
 		err = nil
 	}
 	return res, err
+}
+
+func errUnknownCollection(name string) error {
+	return refusal.Errorf(refusal.UnknownCollection, `there is no collection %s; "fedrelay collection list" shows those that there are`, name)
 }
 
 // wipeCollection first fills the ledger, which lacks deletions if it was itself

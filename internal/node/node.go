@@ -110,6 +110,7 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 		return err
 	}
 	n.inForce.Store(&inForce{config: cfg, credentials: credentials})
+	n.configured = func() (*config.Relay, error) { return n.inForce.Load().config, nil }
 	n.closers = append(n.closers, n.watchCertificates())
 	if o.Restored {
 		if err := markRestored(h, cfg); err != nil {
@@ -153,7 +154,7 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 		}
 		return err
 	}
-	n.closers = append(n.closers, n.network.Close, n.keepMigrating())
+	n.closers = append(n.closers, n.network.Close, n.keepMigrating(), n.retain())
 
 	n.server = server.New(server.Config{
 		Messages: mail.New(n.network, waiters), Records: n.records, Admin: admin{Node: n},

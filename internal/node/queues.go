@@ -93,21 +93,25 @@ func (a admin) peek(ctx context.Context, req peekRequest, dead bool) (messages [
 	budget := queue.Budget{Messages: int(min(cmp.Or(req.GetPageSize(), defaultPage), maxPage)), Bytes: maxPageBytes}
 	held, next, err := p.Curator().Peek(ctx, f, req.GetPageToken(), budget)
 	for _, h := range held {
-		m := &apiv1.HeldMessage{
-			Message: &apiv1.Message{Id: string(h.Message.ID())}, Mailbox: h.Mailbox, Incoming: h.Incoming, Tenant: h.Tenant,
-			PayloadBytes: uint64(len(h.Message.Payload())), SentAt: timestamppb.New(h.SentAt), Reason: string(h.Reason),
-		}
-		if dead {
-			m.DiedAt = timestamppb.New(h.DiedAt)
-		} else {
-			m.ExpiresAt = timestamppb.New(h.Deadline)
-		}
-		if req.GetContent() {
-			m.Message.Payload, m.Message.Headers = h.Message.Payload(), h.Message.Headers()
-		}
-		messages = append(messages, m)
+		messages = append(messages, heldToAPI(h, req.GetContent()))
 	}
 	return messages, next, err
+}
+
+func heldToAPI(h queue.Held, content bool) *apiv1.HeldMessage {
+	m := &apiv1.HeldMessage{
+		Message: &apiv1.Message{Id: string(h.Message.ID())}, Mailbox: h.Mailbox, Incoming: h.Incoming, Tenant: h.Tenant,
+		PayloadBytes: uint64(len(h.Message.Payload())), SentAt: timestamppb.New(h.SentAt), Reason: string(h.Reason),
+	}
+	if h.Reason != "" {
+		m.DiedAt = timestamppb.New(h.DiedAt)
+	} else {
+		m.ExpiresAt = timestamppb.New(h.Deadline)
+	}
+	if content {
+		m.Message.Payload, m.Message.Headers = h.Message.Payload(), h.Message.Headers()
+	}
+	return m
 }
 
 func (a admin) purge(ctx context.Context, req purgeRequest, dead bool) (t queue.Tally, asOf []byte, err error) {

@@ -26,17 +26,19 @@ const (
 type place struct {
 	name   string
 	schema *kv.Schema
+	// expirer is nil where nothing goes with time.
+	expirer func(*Node) expirer
 }
 
 // places are all the stores that a relay has. With fileKinds they are its
 // registry of state.
 var places = [...]place{
-	{peerStores, peerstore.Schema},
-	{collectionStores, recordstore.Schema},
-	{localSubject, localstore.Schema},
-	{ledgerStores, recordstore.LedgerSchema},
-	{decisionsSubject, localstore.DecisionsSchema},
-	{kv.MarksSubject, kv.MarksSchema},
+	{name: peerStores, schema: peerstore.Schema, expirer: func(n *Node) expirer { return n.network }},
+	{name: collectionStores, schema: recordstore.Schema, expirer: func(n *Node) expirer { return n.records }},
+	{name: localSubject, schema: localstore.Schema},
+	{name: ledgerStores, schema: recordstore.LedgerSchema},
+	{name: decisionsSubject, schema: localstore.DecisionsSchema},
+	{name: kv.MarksSubject, schema: kv.MarksSchema},
 }
 
 // placeOf returns the zero place for a subject that no store can have.

@@ -100,6 +100,9 @@ func (a admin) RemovePeer(ctx context.Context, req *apiv1.RemovePeerRequest) (*a
 	}
 	defer release()
 	subject, res := peerStores+domain, new(apiv1.RemovePeerResponse)
+	if err := a.requireNoHold(subject); err != nil {
+		return nil, err
+	}
 	switch onDisk, err := a.host.Exists(a.dir(subject)); {
 	case err != nil:
 		return nil, err

@@ -180,6 +180,7 @@ func (r *restore) run(ctx context.Context) error {
 		r.onStorage(func(s *storage) error { return s.secureDeletions(ctx) }),
 		func() error { return r.unpack(ctx, unpacking) },
 		r.onStorage(func(s *storage) error { return s.passOnAudit(unpacking, r.event()) }),
+		r.onStorage(func(s *storage) error { return s.carryHolds(ctx, unpacking) }),
 		r.writeKeys,
 		r.writeConfig,
 		func() error { return h.Rename(unpacking, filepath.Join(data, restoringDir)) },

@@ -42,16 +42,19 @@ type storage struct {
 	migrations kv.Migrations
 	// reloading is held to find stores, and so by one Reload at a time.
 	reloading chan struct{}
+	// configured returns the peers and collections that are in force, or would be.
+	configured func() (*config.Relay, error)
 }
 
 // newStorage starts an engine on cfg's paths, and looks at nothing there. Only
 // a relay that serves has metrics; a command gets by on less memory.
 func newStorage(h host.Host, cfg *config.Relay, ring *keys.Ring, log *slog.Logger, metrics prometheus.Registerer, more ...kv.Migration) *storage {
 	s := &storage{host: h, log: log, config: cfg, ring: ring, incidents: incident.NewLog(h.Now, log), reloading: make(chan struct{}, 1)}
+	s.configured = func() (*config.Relay, error) { return config.Load(h, cfg.Dir) }
 	s.migrations = slices.Concat(migrations, more)
 	s.engine = kv.NewEngine(kv.Config{
 		Host: h, Ring: ring, Incidents: s.incidents, Log: log, Metrics: metrics, Frugal: metrics == nil,
-		Data: cfg.Paths.Data, Ledger: cfg.Paths.Ledger, MinFree: cfg.Storage.MinFree, Life: s.life, Migrations: s.migrations,
+		Data: cfg.Paths.Data, Ledger: cfg.Paths.Ledger, MinFree: cfg.Storage.MinFree, Life: s.life, Holds: s.holdsOn, Migrations: s.migrations,
 	})
 	s.host.FS = s.engine.FS()
 	return s

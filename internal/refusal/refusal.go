@@ -26,6 +26,7 @@ const (
 	VersionMismatch   Reason = "VERSION_MISMATCH"
 	WrongGeneration   Reason = "WRONG_GENERATION"
 	CursorLost        Reason = "CURSOR_LOST"
+	Held              Reason = "HELD"
 	QueueFull         Reason = "QUEUE_FULL"
 	CollectionFull    Reason = "COLLECTION_FULL"
 	DiskFull          Reason = "DISK_FULL"

@@ -63,7 +63,11 @@ func BenchmarkTombstoneSize(bench *testing.B) {
 				s := m.start(bench, a, collection)
 				s.fill(n, 1000, noise(256))
 				s.fill(n, 1000, remove)
-				must(bench, s.store.Expire(context.Background(), 0))
+				for more := true; more; {
+					var err error
+					more, err = s.store.Expire(0)
+					must(bench, err)
+				}
 				s.stop()
 				for _, dir := range []string{"data", "ledger"} {
 					size := compactedSize(bench, filepath.Join(m.dir, dir, "collections", notes))

@@ -177,7 +177,7 @@ func (c *collection) bury(ctx context.Context, page []conflict.Entry) error {
 	return err
 }
 
-// keep does the collection's timed work until ctx ends.
+// keep reviews the collection's recovery from time to time, until ctx ends.
 func (c *collection) keep(ctx context.Context) {
 	for {
 		rescheduled := c.rescheduled.Next()
@@ -192,7 +192,6 @@ func (c *collection) keep(ctx context.Context) {
 		case <-rescheduled:
 		case <-due:
 			c.report(ctx, c.reviewRecovery(ctx))
-			c.report(ctx, c.store.Expire(ctx, p.DedupWindow))
 		}
 	}
 }

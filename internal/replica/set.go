@@ -130,6 +130,16 @@ func (s *Set) prepare(p *plan) error {
 	return nil
 }
 
+// Expire takes one step of [Keeper.Expire] in each collection, and reports on it.
+func (s *Set) Expire(report func(name string, more bool, err error)) {
+	for _, c := range s.all() {
+		if p := c.plan(); p != nil {
+			more, err := c.store.Expire(p.DedupWindow)
+			report(c.name, more, err)
+		}
+	}
+}
+
 // Close ends replication and the calls that are waiting, and waits for the
 // set's goroutines. The stores may be closed after it.
 func (s *Set) Close() {

@@ -51,9 +51,10 @@ type Writer interface {
 
 // Keeper looks after a collection's store.
 type Keeper interface {
-	// Expire forgets the operations, and the names of the deleted keys, that
-	// are older than window.
-	Expire(ctx context.Context, window time.Duration) error
+	// Expire forgets a bounded part of the operations, and the names of the deleted
+	// keys, that are older than window. When nothing is due it costs no I/O. It
+	// need not wait for a sync.
+	Expire(window time.Duration) (more bool, err error)
 	// Signer signs the positions that leave the relay.
 	Signer() history.Signer
 	// Witness reports whether the store has lost a position that it issued and

@@ -69,7 +69,7 @@ func codeFor(reason refusal.Reason, procedure string) connect.Code {
 		return connect.CodeFailedPrecondition
 	case refusal.IDReused, refusal.AlreadyExists:
 		return connect.CodeAlreadyExists
-	case refusal.StaleVersion, refusal.VersionMismatch, refusal.WrongGeneration, refusal.CursorLost:
+	case refusal.StaleVersion, refusal.VersionMismatch, refusal.WrongGeneration, refusal.CursorLost, refusal.Held:
 		return connect.CodeFailedPrecondition
 	case refusal.QueueFull, refusal.CollectionFull, refusal.DiskFull, refusal.RateLimited:
 		return connect.CodeResourceExhausted

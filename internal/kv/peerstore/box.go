@@ -165,6 +165,7 @@ func (b *box) remove(tx *txn, h *runHead, indexes []int) (gone bool) {
 	l.moved = tx.now
 	b.touch(tx, l)
 	if h.holdsAny() {
+		tx.Litter()
 		b.writeHead(tx, h)
 		return false
 	}
@@ -217,7 +218,7 @@ func (b *box) writeHead(tx *txn, h *runHead) {
 	tx.Set(kv.Key(b.headTable, h.lane.id, h.run), h.row())
 }
 
-// body returns all of a run's messages, those removed included.
+// body returns a run's messages by their index. One that was removed may be blank.
 func (b *box) body(tx *txn, h *runHead) []queue.Message {
 	return h.unpack(tx, kv.Key(b.bodyTable, h.run))
 }

@@ -102,6 +102,7 @@ func (s *Store) removeDead(tx *txn, l *lot, indexes []int) {
 		d.messages, d.bytes, l.sizes[i] = d.messages-1, d.bytes-l.sizes[i], 0
 	}
 	if l.holdsAny() {
+		tx.Litter()
 		tx.Set(kv.Key(deadTable, l.number), l.deadRow())
 		return
 	}
@@ -141,6 +142,7 @@ func (s *Store) trimDead(tx *txn, limits config.Queue) {
 			held = held[:n]
 		}
 		d.dropped += int64(len(held))
+		s.keep(tx, l, held, expired)
 		if s.removeDead(tx, l, held); l.holdsAny() {
 			return
 		}

@@ -99,7 +99,10 @@ func (s *Store) lease(tx *txn, h *runHead, d queue.Demand, now time.Duration, ou
 
 // Ack removes messages.
 func (s *Store) Ack(scope queue.Scope, receipts []queue.Receipt) error {
-	return s.redeem(scope, receipts, func(tx *txn, h *runHead, indexes []int) { s.remove(tx, s.in, h, indexes) })
+	return s.redeem(scope, receipts, func(tx *txn, h *runHead, indexes []int) {
+		s.keepRun(tx, s.in, h, indexes, acknowledged)
+		s.remove(tx, s.in, h, indexes)
+	})
 }
 
 // Reject makes dead letters of messages.

@@ -125,7 +125,7 @@ func (s *Store) walk(ctx context.Context, f queue.Filter, m moment, from spot, v
 			cost := 0
 			more = false
 			for l := range lots(tx, from) {
-				if from, more = l.spot(), cost >= stepCost; more || f.Match(l.describe(), m.at) && !visit(tx, l) {
+				if from, more = l.spot(), cost >= stepCost || tx.Size() >= maxAppendBytes; more || f.Match(l.describe(), m.at) && !visit(tx, l) {
 					break
 				}
 				cost += lotCost + len(l.sizes)

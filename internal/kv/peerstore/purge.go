@@ -100,6 +100,7 @@ func (s *Store) destroy(doomed *selection, lanes queue.Filter, t *queue.Tally, p
 
 // discard destroys messages of a lot, and leaves word of that with their ids.
 func (s *Store) discard(tx *txn, l *lot, indexes []int) {
+	s.keep(tx, l, indexes, purged)
 	if !l.Incoming {
 		s.out.ids.edit(tx, l.run, func(ids *idBlock) {
 			for _, i := range indexes {

@@ -26,7 +26,8 @@ func splitNumber(number uint64) (run uint64, index int) {
 }
 
 // runHead is all of a run but its messages. Removing some of them rewrites the
-// head alone; the body is written once and deleted with the last.
+// head alone; the body is deleted with the last, and until then only an erasure
+// writes it again.
 type runHead struct {
 	lane *lane
 	run  uint64
@@ -90,7 +91,7 @@ func (h *runHead) held(from, to int) []int {
 	return indexes
 }
 
-// unpack returns all of the messages in the body at key, those removed included.
+// unpack returns the messages in the body at key. One that was removed may be blank.
 func (h *runHead) unpack(tx *txn, key []byte) []queue.Message {
 	packed, _ := tx.Get(key)
 	messages, err := queue.Unpack(packed)

@@ -35,19 +35,33 @@ var Schema = kv.NewSchema(
 	kv.Kind{Kind: kept("peer.purges", "as long as the peer"), Tables: []string{purgeTable}},
 
 	kv.Kind{Kind: kept("outbox.runs", untilConfirmed), Tables: []string{outPrefix + laneTable, outPrefix + headTable}},
-	kv.Kind{Kind: kept("outbox.messages", untilConfirmed), Tables: []string{outPrefix + bodyTable}, Log: true},
-	kv.Kind{Kind: kept("outbox.ids", "queue.dedup_window, and while the message is held"), Tables: []string{outPrefix + idTable}, Log: true},
+	kv.Kind{
+		Kind:   kept("outbox.messages", untilConfirmed),
+		Tables: []string{outPrefix + bodyTable}, Log: true, Content: true, Shed: runShelf(outPrefix).shed,
+	},
+	kv.Kind{
+		Kind:   kept("outbox.ids", "queue.dedup_window, and while the message is held"),
+		Tables: []string{outPrefix + idTable}, Log: true, Content: true,
+	},
 	deadlines("outbox.deadlines", outPrefix),
 
 	kv.Kind{Kind: kept("inbox.runs", untilAcknowledged), Tables: []string{inPrefix + laneTable, inPrefix + headTable}},
-	kv.Kind{Kind: kept("inbox.messages", untilAcknowledged), Tables: []string{inPrefix + bodyTable}, Log: true},
-	kv.Kind{Kind: kept("inbox.ids", "queue.dedup_window"), Tables: []string{inPrefix + idTable}, Log: true},
-	kv.Kind{Kind: kept("inbox.late-ids", "inbox.ids, and then inbound.max_ttl"), Tables: []string{lateTable}},
+	kv.Kind{
+		Kind:   kept("inbox.messages", untilAcknowledged),
+		Tables: []string{inPrefix + bodyTable}, Log: true, Content: true, Shed: runShelf(inPrefix).shed,
+	},
+	kv.Kind{Kind: kept("inbox.ids", "queue.dedup_window"), Tables: []string{inPrefix + idTable}, Log: true, Content: true},
+	kv.Kind{Kind: kept("inbox.late-ids", "inbox.ids, and then inbound.max_ttl"), Tables: []string{lateTable}, Content: true},
 	kv.Kind{Kind: kept("inbox.cursors", "inbound.max_ttl after the last use"), Tables: []string{cursorTable, refusalTable, ageTable}},
 	deadlines("inbox.deadlines", inPrefix),
 
 	kv.Kind{Kind: kept("dead.runs", "queue.dead_letter_ttl"), Tables: []string{deadTable}},
-	kv.Kind{Kind: kept("dead.messages", "queue.dead_letter_ttl"), Tables: []string{deadBodyTable}, Log: true},
+	kv.Kind{
+		Kind:   kept("dead.messages", "queue.dead_letter_ttl"),
+		Tables: []string{deadBodyTable}, Log: true, Content: true, Shed: deadShelf().shed,
+	},
+
+	kv.HeldKind("peer.held"),
 )
 
 const (

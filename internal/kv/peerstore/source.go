@@ -2,6 +2,7 @@ package peerstore
 
 import (
 	"fmt"
+	"slices"
 
 	"github.com/fedrelay/fedrelay/internal/history"
 	"github.com/fedrelay/fedrelay/internal/incident"
@@ -183,8 +184,11 @@ func (s *Store) settle(tx *txn, l *lane, st queue.Settlement) {
 			refused[r.Reason] = append(refused[r.Reason], index)
 		}
 	}
+	arrived := taken
 	for reason, indexes := range refused {
 		s.bury(tx, s.out, h, indexes, reason)
+		arrived = slices.DeleteFunc(slices.Clone(arrived), func(i int) bool { return slices.Contains(indexes, i) })
 	}
+	s.keepRun(tx, s.out, h, arrived, delivered)
 	s.remove(tx, s.out, h, taken)
 }

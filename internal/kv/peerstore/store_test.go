@@ -122,7 +122,7 @@ func (f *fixture) sweep() {
 	f.t.Helper()
 	for more := true; more; {
 		var err error
-		more, err = f.Sweep(f.limits)
+		more, err = f.Expire(f.limits)
 		f.must(err)
 	}
 }

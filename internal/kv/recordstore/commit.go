@@ -58,7 +58,9 @@ func (t *transaction) finish() {
 		return
 	}
 	t.writeSums()
-	t.summary.enqueue(t.tx, t.expiry, t.now())
+	if t.summary.enqueue(t.tx, t.expiry, t.now()); t.summary.oldest < t.summary.next {
+		t.expiresFrom.CompareAndSwap(never, unknown)
+	}
 	t.summary.write(t.tx)
 }
 
@@ -76,6 +78,7 @@ func (t *transaction) Row(id conflict.KeyID) replica.Row { return rowAt(t.tx, t.
 func (t *transaction) Replace(held, next replica.Row) {
 	first, change := next.Record[0], t.tx.NextChange()
 	if len(held.Record) > 0 {
+		t.keep(held.Record, next.Record)
 		t.tx.DeleteSized(kv.Key(feedTable, held.Change), int(replica.Size(held.Record)))
 	}
 	t.scratch = encodeRow(t.scratch[:0], next)

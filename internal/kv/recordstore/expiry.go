@@ -1,8 +1,8 @@
 package recordstore
 
 import (
-	"context"
 	"errors"
+	"math"
 	"time"
 
 	"github.com/fedrelay/fedrelay/internal/kv"
@@ -16,6 +16,12 @@ const (
 	operationOverhead = 128
 	// expireSteps is about how many rows one transaction of Expire changes.
 	expireSteps = 1000
+)
+
+// What a store's expiresFrom is before the table has been read, and while that is empty.
+const (
+	unknown = 0
+	never   = math.MaxInt64
 )
 
 // An expiry is what one transaction leaves to be forgotten later.
@@ -104,6 +110,7 @@ func (s *summary) dequeue(tx *kv.Tx, x expiry) {
 			row := decodeRow(tx, change, b)
 			row.Record[0].Key, row.Via = "", 0
 			tx.Set(kv.Key(feedTable, change), encodeRow(nil, row))
+			tx.Litter()
 		}
 	}
 	tx.Delete(kv.Key(expiryTable, s.oldest))
@@ -111,31 +118,29 @@ func (s *summary) dequeue(tx *kv.Tx, x expiry) {
 	s.operationBytes -= x.operationBytes
 }
 
-func (s *store) Expire(ctx context.Context, window time.Duration) error {
-	for more := true; more; {
-		if err := ctx.Err(); err != nil {
-			return err
-		}
-		err := s.kv.Update(func(tx *kv.Tx) error {
-			sum, now, steps := readSummary(tx), s.now(), 0
-			for steps < expireSteps && sum.oldest < sum.next && !tx.Failed() {
-				// A row from the future, left by a clock that was wrong, must
-				// not hold up those behind it.
-				x := sum.peek(tx)
-				if now.Sub(x.at).Abs() < window {
-					break
-				}
-				sum.dequeue(tx, x)
-				steps += 1 + len(x.tombstones)
-			}
-			if more = steps >= expireSteps; steps > 0 {
-				sum.write(tx)
-			}
-			return nil
-		})
-		if err != nil {
-			return err
-		}
+func (s *store) Expire(window time.Duration) (more bool, err error) {
+	// A row from the future, left by a clock that was wrong, must not hold up
+	// those behind it.
+	now := s.now()
+	due := func(at time.Time) bool { return now.Sub(at).Abs() >= window }
+	if from := s.expiresFrom.Load(); from == never || from != unknown && !due(time.UnixMicro(from)) || s.kv.Err() != nil {
+		return false, nil
 	}
-	return nil
+	_, err = s.kv.Apply(func(tx *kv.Tx) error {
+		sum, steps, from := readSummary(tx), 0, int64(never)
+		for sum.oldest < sum.next && !tx.Failed() {
+			x := sum.peek(tx)
+			if more = steps >= expireSteps; more || !due(x.at) {
+				from = x.at.UnixMicro()
+				break
+			}
+			sum.dequeue(tx, x)
+			steps += 1 + len(x.tombstones)
+		}
+		if s.expiresFrom.Store(from); steps > 0 {
+			sum.write(tx)
+		}
+		return nil
+	})
+	return more && err == nil, err
 }

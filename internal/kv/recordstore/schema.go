@@ -22,7 +22,7 @@ const (
 // Schema is that of a collection's store.
 var Schema = kv.NewSchema(
 	kv.Kind{Kind: declare("records.summary", state.Authoritative, "as long as the collection"), Tables: []string{summaryTable}},
-	kv.Kind{Kind: declare("records.entries", state.Authoritative, "until replaced; tombstones for ever"), Tables: []string{feedTable}},
+	kv.Kind{Kind: declare("records.entries", state.Authoritative, "until replaced; tombstones for ever"), Tables: []string{feedTable}, Content: true},
 	kv.Kind{
 		Kind:   declare("records.index", state.Derived, "as long as the entry"),
 		Tables: []string{indexTable, digestTable, usageTable}, Rebuild: rebuildIndex,
@@ -30,6 +30,7 @@ var Schema = kv.NewSchema(
 	kv.Kind{Kind: declare("records.journal", state.Authoritative, "until the ledger has it"), Tables: []string{journalTable}},
 	kv.Kind{Kind: declare("records.operations", state.Authoritative, "the collection's dedup_window"), Tables: []string{operationTable, expiryTable}},
 	kv.Kind{Kind: declare("records.cursors", state.Rebuildable, "as long as the collection"), Tables: []string{cursorTable, provenTable}},
+	kv.HeldKind("records.held"),
 )
 
 // The tables of a ledger's store.

@@ -9,6 +9,7 @@ package recordstore
 import (
 	"context"
 	"path/filepath"
+	"sync/atomic"
 	"time"
 
 	"github.com/fedrelay/fedrelay/internal/history"
@@ -60,6 +61,9 @@ type store struct {
 	names   *keys.MAC
 	now     func() time.Time
 	changed replica.Signal
+	// expiresFrom is the time of the expiry table's oldest row, in microseconds, so
+	// that Expire need not open the store. It changes only in a transaction.
+	expiresFrom atomic.Int64
 }
 
 // summary is the row that every transaction reads.

@@ -80,6 +80,16 @@ const (
 	// AdminServiceResolveIncidentProcedure is the procedure name of the AdminService's ResolveIncident
 	// RPC.
 	AdminServiceResolveIncidentProcedure = "/fedrelay.v1.AdminService/ResolveIncident"
+	// AdminServiceCompactStoresProcedure is the procedure name of the AdminService's CompactStores RPC.
+	AdminServiceCompactStoresProcedure = "/fedrelay.v1.AdminService/CompactStores"
+	// AdminServiceAddHoldProcedure is the procedure name of the AdminService's AddHold RPC.
+	AdminServiceAddHoldProcedure = "/fedrelay.v1.AdminService/AddHold"
+	// AdminServiceListHoldsProcedure is the procedure name of the AdminService's ListHolds RPC.
+	AdminServiceListHoldsProcedure = "/fedrelay.v1.AdminService/ListHolds"
+	// AdminServiceExportHoldProcedure is the procedure name of the AdminService's ExportHold RPC.
+	AdminServiceExportHoldProcedure = "/fedrelay.v1.AdminService/ExportHold"
+	// AdminServiceReleaseHoldProcedure is the procedure name of the AdminService's ReleaseHold RPC.
+	AdminServiceReleaseHoldProcedure = "/fedrelay.v1.AdminService/ReleaseHold"
 	// AdminServiceAddTenantProcedure is the procedure name of the AdminService's AddTenant RPC.
 	AdminServiceAddTenantProcedure = "/fedrelay.v1.AdminService/AddTenant"
 	// AdminServiceListTenantsProcedure is the procedure name of the AdminService's ListTenants RPC.
@@ -263,6 +273,41 @@ var (
 			Procedure:  AdminServiceResolveIncidentProcedure,
 		}
 	})
+	adminServiceCompactStoresSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("CompactStores"),
+			Procedure:  AdminServiceCompactStoresProcedure,
+		}
+	})
+	adminServiceAddHoldSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("AddHold"),
+			Procedure:  AdminServiceAddHoldProcedure,
+		}
+	})
+	adminServiceListHoldsSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("ListHolds"),
+			Procedure:  AdminServiceListHoldsProcedure,
+		}
+	})
+	adminServiceExportHoldSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("ExportHold"),
+			Procedure:  AdminServiceExportHoldProcedure,
+		}
+	})
+	adminServiceReleaseHoldSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("ReleaseHold"),
+			Procedure:  AdminServiceReleaseHoldProcedure,
+		}
+	})
 	adminServiceAddTenantSpec = sync.OnceValue(func() connect.Spec {
 		return connect.Spec{
 			StreamType: connect.StreamTypeUnary,
@@ -360,6 +405,16 @@ type AdminServiceClient interface {
 	RemoveCollection(context.Context, *apiv1.RemoveCollectionRequest) (*apiv1.RemoveCollectionResponse, error)
 	// ResolveIncident closes incidents that have been dealt with.
 	ResolveIncident(context.Context, *apiv1.ResolveIncidentRequest) (*apiv1.ResolveIncidentResponse, error)
+	// CompactStores erases from the files now what has been deleted.
+	CompactStores(context.Context, *apiv1.CompactStoresRequest) (*apiv1.CompactStoresResponse, error)
+	// AddHold begins to keep what leaves a peer's mailbox or a collection's keys.
+	AddHold(context.Context, *apiv1.AddHoldRequest) (*apiv1.AddHoldResponse, error)
+	// ListHolds lists the holds in force, and how much they have kept.
+	ListHolds(context.Context, *apiv1.ListHoldsRequest) (*apiv1.ListHoldsResponse, error)
+	// ExportHold returns a page of what a hold has kept.
+	ExportHold(context.Context, *apiv1.ExportHoldRequest) (*apiv1.ExportHoldResponse, error)
+	// ReleaseHold ends a hold for good, and destroys what it has kept.
+	ReleaseHold(context.Context, *apiv1.ReleaseHoldRequest) (*apiv1.ReleaseHoldResponse, error)
 	// AddTenant makes a tenant, and returns its token.
 	AddTenant(context.Context, *apiv1.AddTenantRequest) (*apiv1.AddTenantResponse, error)
 	// ListTenants lists the tenants and their grants.
@@ -453,6 +508,16 @@ type AdminServiceHandler interface {
 	RemoveCollection(context.Context, *apiv1.RemoveCollectionRequest) (*apiv1.RemoveCollectionResponse, error)
 	// ResolveIncident closes incidents that have been dealt with.
 	ResolveIncident(context.Context, *apiv1.ResolveIncidentRequest) (*apiv1.ResolveIncidentResponse, error)
+	// CompactStores erases from the files now what has been deleted.
+	CompactStores(context.Context, *apiv1.CompactStoresRequest) (*apiv1.CompactStoresResponse, error)
+	// AddHold begins to keep what leaves a peer's mailbox or a collection's keys.
+	AddHold(context.Context, *apiv1.AddHoldRequest) (*apiv1.AddHoldResponse, error)
+	// ListHolds lists the holds in force, and how much they have kept.
+	ListHolds(context.Context, *apiv1.ListHoldsRequest) (*apiv1.ListHoldsResponse, error)
+	// ExportHold returns a page of what a hold has kept.
+	ExportHold(context.Context, *apiv1.ExportHoldRequest) (*apiv1.ExportHoldResponse, error)
+	// ReleaseHold ends a hold for good, and destroys what it has kept.
+	ReleaseHold(context.Context, *apiv1.ReleaseHoldRequest) (*apiv1.ReleaseHoldResponse, error)
 	// AddTenant makes a tenant, and returns its token.
 	AddTenant(context.Context, *apiv1.AddTenantRequest) (*apiv1.AddTenantResponse, error)
 	// ListTenants lists the tenants and their grants.
@@ -496,6 +561,11 @@ func RegisterAdminServiceHandler(server *connect.Server, svc AdminServiceHandler
 		connect.Method{Spec: adminServiceGetCollectionSpec(), Handler: adapter.getCollection},
 		connect.Method{Spec: adminServiceRemoveCollectionSpec(), Handler: adapter.removeCollection},
 		connect.Method{Spec: adminServiceResolveIncidentSpec(), Handler: adapter.resolveIncident},
+		connect.Method{Spec: adminServiceCompactStoresSpec(), Handler: adapter.compactStores},
+		connect.Method{Spec: adminServiceAddHoldSpec(), Handler: adapter.addHold},
+		connect.Method{Spec: adminServiceListHoldsSpec(), Handler: adapter.listHolds},
+		connect.Method{Spec: adminServiceExportHoldSpec(), Handler: adapter.exportHold},
+		connect.Method{Spec: adminServiceReleaseHoldSpec(), Handler: adapter.releaseHold},
 		connect.Method{Spec: adminServiceAddTenantSpec(), Handler: adapter.addTenant},
 		connect.Method{Spec: adminServiceListTenantsSpec(), Handler: adapter.listTenants},
 		connect.Method{Spec: adminServiceRotateTenantSpec(), Handler: adapter.rotateTenant},
@@ -617,6 +687,26 @@ func (UnimplementedAdminServiceHandler) RemoveCollection(context.Context, *apiv1
 
 func (UnimplementedAdminServiceHandler) ResolveIncident(context.Context, *apiv1.ResolveIncidentRequest) (*apiv1.ResolveIncidentResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.ResolveIncident is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) CompactStores(context.Context, *apiv1.CompactStoresRequest) (*apiv1.CompactStoresResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.CompactStores is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) AddHold(context.Context, *apiv1.AddHoldRequest) (*apiv1.AddHoldResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.AddHold is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) ListHolds(context.Context, *apiv1.ListHoldsRequest) (*apiv1.ListHoldsResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.ListHolds is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) ExportHold(context.Context, *apiv1.ExportHoldRequest) (*apiv1.ExportHoldResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.ExportHold is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) ReleaseHold(context.Context, *apiv1.ReleaseHoldRequest) (*apiv1.ReleaseHoldResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.ReleaseHold is not implemented")
 }
 
 func (UnimplementedAdminServiceHandler) AddTenant(context.Context, *apiv1.AddTenantRequest) (*apiv1.AddTenantResponse, error) {
@@ -834,6 +924,46 @@ func (c *adminServiceClient) RemoveCollection(ctx context.Context, req *apiv1.Re
 func (c *adminServiceClient) ResolveIncident(ctx context.Context, req *apiv1.ResolveIncidentRequest) (*apiv1.ResolveIncidentResponse, error) {
 	var res apiv1.ResolveIncidentResponse
 	if err := c.client.CallUnary(ctx, adminServiceResolveIncidentSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) CompactStores(ctx context.Context, req *apiv1.CompactStoresRequest) (*apiv1.CompactStoresResponse, error) {
+	var res apiv1.CompactStoresResponse
+	if err := c.client.CallUnary(ctx, adminServiceCompactStoresSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) AddHold(ctx context.Context, req *apiv1.AddHoldRequest) (*apiv1.AddHoldResponse, error) {
+	var res apiv1.AddHoldResponse
+	if err := c.client.CallUnary(ctx, adminServiceAddHoldSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) ListHolds(ctx context.Context, req *apiv1.ListHoldsRequest) (*apiv1.ListHoldsResponse, error) {
+	var res apiv1.ListHoldsResponse
+	if err := c.client.CallUnary(ctx, adminServiceListHoldsSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) ExportHold(ctx context.Context, req *apiv1.ExportHoldRequest) (*apiv1.ExportHoldResponse, error) {
+	var res apiv1.ExportHoldResponse
+	if err := c.client.CallUnary(ctx, adminServiceExportHoldSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) ReleaseHold(ctx context.Context, req *apiv1.ReleaseHoldRequest) (*apiv1.ReleaseHoldResponse, error) {
+	var res apiv1.ReleaseHoldResponse
+	if err := c.client.CallUnary(ctx, adminServiceReleaseHoldSpec(), req, &res); err != nil {
 		return nil, err
 	}
 	return &res, nil
@@ -1167,6 +1297,66 @@ func (h adminServiceHandler) resolveIncident(ctx context.Context, _ connect.Spec
 		return err
 	}
 	res, err := h.svc.ResolveIncident(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) compactStores(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.CompactStoresRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.CompactStores(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) addHold(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.AddHoldRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.AddHold(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) listHolds(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.ListHoldsRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.ListHolds(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) exportHold(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.ExportHoldRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.ExportHold(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) releaseHold(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.ReleaseHoldRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.ReleaseHold(ctx, &req)
 	if err != nil {
 		return err
 	}

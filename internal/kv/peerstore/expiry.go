@@ -21,8 +21,8 @@ const (
 	expiryHorizon = time.Hour
 )
 
-// Sweep does a bounded part of what time and the limits call for.
-func (s *Store) Sweep(limits config.Peer) (more bool, err error) {
+// Expire does a bounded part of what time and the limits call for.
+func (s *Store) Expire(limits config.Peer) (more bool, err error) {
 	if s.kv.Err() != nil || s.idle(func() bool { return !s.due(s.host.Now(), limits) }) {
 		return false, nil
 	}
