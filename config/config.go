@@ -46,6 +46,8 @@ type Relay struct {
 	// hidden nor named as configuration is.
 	PassedOver []string
 
+	// credential is set if Paths.MasterKey was spelled as one.
+	credential bool
 	// defaults is what each peer file starts from.
 	defaults Peer
 	// origins has the file and line of each key that a file sets.

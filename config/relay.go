@@ -85,7 +85,7 @@ func (r *Relay) startFields() tomlfile.Fields {
 		"paths.data":         text(&r.Paths.Data, r.resolve),
 		"paths.ledger":       text(&r.Paths.Ledger, r.resolve),
 		"paths.identity_key": text(&r.Paths.IdentityKey, r.resolve),
-		"paths.master_key":   text(&r.Paths.MasterKey, r.resolve),
+		"paths.master_key":   text(&r.Paths.MasterKey, r.resolveMasterKey),
 		"paths.keyring":      text(&r.Paths.Keyring, r.resolve),
 		"paths.admin_token":  text(&r.Paths.AdminToken, r.resolve),
 	}

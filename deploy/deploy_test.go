@@ -98,6 +98,9 @@ func TestTheUnitIsValidAndHardened(t *testing.T) {
 	unit := filepath.Join(t.TempDir(), "fedrelay.service")
 	must(t, os.WriteFile(unit, []byte(strings.ReplaceAll(read(t, "deb/fedrelay.service"), "/usr/bin/fedrelay", fedrelay)), 0o644))
 
+	must(t, os.Mkdir(unit+".d", 0o755))
+	must(t, os.WriteFile(unit+".d/master-key.conf", []byte(read(t, "deb/master-key.conf")), 0o644))
+
 	// A setting that is unknown or misspelt is only a warning.
 	if out := run(t, ".", "systemd-analyze", "verify", unit); strings.Contains(out, "fedrelay.service") {
 		t.Error(out)

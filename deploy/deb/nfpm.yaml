@@ -24,6 +24,7 @@ contents:
   - {src: completions/fedrelay.fish, dst: /usr/share/fish/vendor_completions.d/fedrelay.fish}
   - {src: deploy/prometheus/alerts.yml, dst: /usr/share/fedrelay/alerts.yml}
   - {src: deploy/grafana/fedrelay.json, dst: /usr/share/fedrelay/grafana.json}
+  - {src: deploy/deb/master-key.conf, dst: /usr/share/fedrelay/master-key.conf}
   - {src: README.md, dst: /usr/share/doc/fedrelay/README.md}
   - {src: docs, dst: /usr/share/doc/fedrelay/docs, type: tree}
   - {src: examples, dst: /usr/share/doc/fedrelay/examples, type: tree}

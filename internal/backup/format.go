@@ -41,7 +41,7 @@ var (
 	ErrNewer     = errors.New("the file is from a newer release")
 	ErrCut       = errors.New("the file is cut short; copy it again, or use another")
 	ErrDamaged   = errors.New("the file is damaged; copy it again, or use another")
-	ErrWrongKey  = errors.New("wrong master key: it is not the one that this file was made with; use that one")
+	ErrWrongKey  = errors.New("wrong master key: it is not the one that this file was made with")
 	// ErrMalformed is for contents that are as they were written, and were written wrong.
 	ErrMalformed = errors.New("the file is malformed")
 )

@@ -17,8 +17,8 @@ import (
 )
 
 func (a *app) keys() *cobra.Command {
-	const example = "  fedrelay keys rotate identity"
-	return group("keys", "Replace this relay's keys", example, group("rotate", "Replace a key", example, a.rotateIdentity()))
+	const example = "  fedrelay keys rotate identity\n  fedrelay keys rotate master"
+	return group("keys", "Replace this relay's keys", example, group("rotate", "Replace a key", example, a.rotateIdentity(), a.rotateMaster()))
 }
 
 func (a *app) rotateIdentity() *cobra.Command {

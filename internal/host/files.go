@@ -53,16 +53,11 @@ func (h Host) Rewrite(path string, data []byte) error {
 	if err != nil {
 		return err
 	}
-	owner, onDisk := info.Sys().(*syscall.Stat_t)
-	if onDisk {
-		if path, err = filepath.EvalSymlinks(path); err != nil {
-			return err
-		}
-	}
+	owner, _ := info.Sys().(*syscall.Stat_t)
 	if info.Mode()&0o004 != 0 && os.Geteuid() != 0 {
 		owner = nil // Only root can give a file away, and anyone can read this one.
 	}
-	return h.writeFile(path, data, info.Mode().Perm(), owner)
+	return h.writeFile(h.Resolve(path), data, info.Mode().Perm(), owner)
 }
 
 func (h Host) writeFile(path string, data []byte, mode fs.FileMode, owner *syscall.Stat_t) error {

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -16,6 +17,7 @@ import (
 	"github.com/fedrelay/fedrelay/internal/backup"
 	"github.com/fedrelay/fedrelay/internal/host"
 	"github.com/fedrelay/fedrelay/internal/keys"
+	"github.com/fedrelay/fedrelay/internal/setup"
 )
 
 // Source is a backup to restore or to verify.
@@ -62,10 +64,7 @@ func checkArchive(ctx context.Context, h host.Host, dir string, source Source, a
 		return nil, err
 	}
 	a := &archive{Header: r.Header, source: source, files: map[string][]byte{}}
-	if a.master, err = findMaster(h, dir, source.MasterKey); err != nil {
-		return nil, err
-	}
-	if err := r.Unlock(a.master); err != nil {
+	if a.master, err = unlock(h, dir, source.MasterKey, r); err != nil {
 		return nil, err
 	}
 	if err := a.survey(ctx, &stream{reader: r}); err != nil {
@@ -77,19 +76,30 @@ func checkArchive(ctx context.Context, h host.Host, dir string, source Source, a
 	return a, nil
 }
 
-func findMaster(h host.Host, dir, named string) (keys.Key, error) {
-	if named != "" {
-		return keys.LoadMaster(h, named)
-	}
+// unlock opens a backup with the key that is named, or else with the relay's own
+// or one that a rotation left beside that.
+func unlock(h host.Host, dir, named string, r *backup.Reader) (keys.Key, error) {
 	path := filepath.Join(dir, "keys", "master.key")
 	if cfg, err := config.LoadSettings(h, dir); err == nil {
 		path = cfg.Paths.MasterKey
 	}
-	master, err := keys.LoadMaster(h, path)
-	if errors.Is(err, fs.ErrNotExist) {
-		err = fmt.Errorf("no master key at %s, and a backup never holds it; put your copy there, or name it with --master-key", path)
+	master, err := keys.LoadMaster(h, cmp.Or(named, path))
+	if named == "" && errors.Is(err, fs.ErrNotExist) {
+		return master, fmt.Errorf("no master key at %s, and a backup never holds it; put your copy there, or name it with --master-key", path)
+	} else if err != nil {
+		return master, err
 	}
-	return master, err
+	if err = r.Unlock(master); !errors.Is(err, backup.ErrWrongKey) {
+		return master, err
+	}
+	if named == "" {
+		for _, path := range setup.FormerMasterKeys(h, path) {
+			if former, err := keys.LoadMaster(h, path); err == nil && r.Unlock(former) == nil {
+				return former, nil
+			}
+		}
+	}
+	return master, fmt.Errorf("%w; name the one that %q had at %s with --master-key", err, r.Domain, r.Created.UTC().Format(time.RFC3339))
 }
 
 func (a *archive) survey(ctx context.Context, in *stream) error {

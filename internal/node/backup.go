@@ -110,14 +110,8 @@ func (w streamWriter) Write(b []byte) (int, error) {
 }
 
 func (s *storage) writeBackup(ctx context.Context, out io.Writer) error {
-	h, paths := s.host, s.config.Paths
-	// The files as they are now must be able to open what is in the backup.
-	if onDisk, err := keys.LoadRing(h, paths.MasterKey, paths.Keyring); err != nil {
-		return err
-	} else if fingerprint(onDisk) != fingerprint(s.ring) {
-		return fmt.Errorf("%s is not the keyring that the relay runs with; put that one back", paths.Keyring)
-	}
-	master, err := keys.LoadMaster(h, paths.MasterKey)
+	h := s.host
+	master, err := s.masterKey()
 	if err != nil {
 		return err
 	}
@@ -125,7 +119,7 @@ func (s *storage) writeBackup(ctx context.Context, out io.Writer) error {
 	if err != nil {
 		return err
 	}
-	if err := s.backUpFiles(w); err != nil {
+	if err := s.backUpFiles(w, master); err != nil {
 		return err
 	}
 	for _, group := range storeGroups {
@@ -142,7 +136,7 @@ func (s *storage) writeBackup(ctx context.Context, out io.Writer) error {
 	return w.Finish()
 }
 
-func (s *storage) backUpFiles(w *backup.Writer) error {
+func (s *storage) backUpFiles(w *backup.Writer, master keys.Key) error {
 	files := keyFiles(s.config)
 	// [link_tls] may have been added or changed since the start.
 	if now, err := config.LoadSettings(s.host, s.config.Dir); err == nil {
@@ -170,6 +164,9 @@ func (s *storage) backUpFiles(w *backup.Writer) error {
 		}
 		if err != nil {
 			return err
+		}
+		if name == keyringFile { // A rotation may have changed the file since master was read.
+			text = s.ring.Wrap(master)
 		}
 		if err := w.Add(backup.Item{Type: backup.File, Name: []byte(name), Value: text}); err != nil {
 			return err

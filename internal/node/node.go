@@ -99,7 +99,6 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 		return err
 	}
 	n.closers = append(n.closers, n.close)
-	n.engine.GuardSpace()
 	if n.tenants, err = tenant.Open(h, n.ring, n.decisions, token); err != nil {
 		return err
 	}
@@ -123,6 +122,7 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 		}
 		return n.serveReadOnly(metrics)
 	}
+	n.engine.GuardSpace()
 	if err := n.resumeMigrations(); err != nil {
 		return err
 	}

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -66,7 +67,8 @@ type restore struct {
 	log     *slog.Logger
 	archive *archive
 	config  *config.Relay
-	isNew   bool // there is no relay.toml yet
+	master  keys.Key // the relay's from now on
+	isNew   bool     // there is no relay.toml yet
 }
 
 func (r *restore) check(ctx context.Context, dir string, source Source, force bool) (err error) {
@@ -149,23 +151,32 @@ func within(dir, path string) bool {
 	return err == nil && filepath.IsLocal(relative)
 }
 
-// requireOwnKeys makes sure that the keys which are kept can open the backup's stores.
+// requireOwnKeys makes sure that the keys which are kept can open the backup's
+// stores. The master key may have been rotated since.
 func (r *restore) requireOwnKeys() error {
 	paths := r.config.Paths
-	switch master, err := keys.LoadMaster(r.host, paths.MasterKey); {
-	case errors.Is(err, fs.ErrNotExist):
-	case err != nil:
+	master, err := keys.LoadMaster(r.host, paths.MasterKey)
+	lacksMaster := errors.Is(err, fs.ErrNotExist)
+	if lacksMaster {
+		master = r.archive.master
+	} else if err != nil {
 		return err
-	case master != r.archive.master:
-		return fmt.Errorf("%s: %w", paths.MasterKey, backup.ErrWrongKey)
 	}
+	r.master = master
 	text, err := r.host.ReadFile(paths.Keyring)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	} else if err != nil {
 		return err
 	}
-	if ring, err := keys.OpenRing(r.host, r.archive.master, text); err != nil || fingerprint(ring) != r.archive.Relay {
+	switch ring, err := keys.OpenRing(r.host, master, text); {
+	case err != nil && lacksMaster:
+		return fmt.Errorf("the backup's master key does not open %s; put the key that does in %s or, if that is lost, move the keyring aside",
+			paths.Keyring, paths.MasterKey)
+	case err != nil:
+		_, err = keys.LoadRing(r.host, paths.MasterKey, paths.Keyring) // It says what is wrong.
+		return cmp.Or(err, errOtherRelay)
+	case fingerprint(ring) != r.archive.Relay:
 		return errOtherRelay
 	}
 	return nil
@@ -226,7 +237,11 @@ func (r *restore) unpack(ctx context.Context, dir string) error {
 }
 
 func (r *restore) writeKeys() error {
-	err := r.write(r.config.Paths.MasterKey, keys.FormatMaster(r.archive.master), 0o600)
+	var err error
+	if !r.config.MasterKeyIsCredential() {
+		err = r.write(r.config.Paths.MasterKey, keys.FormatMaster(r.master), 0o600)
+	}
+	r.archive.files[keyringFile] = r.archive.ring.Wrap(r.master)
 	paths := keyFiles(r.config)
 	if r.isNew {
 		maps.Copy(paths, authorityFiles(archivedConfig{r.archive, r.config.Dir}, r.config.Dir))

@@ -115,11 +115,11 @@ var File_fedrelay_v1_admin_proto protoreflect.FileDescriptor
 
 const file_fedrelay_v1_admin_proto_rawDesc = "" +
 	"\n" +
-	"\x17fedrelay/v1/admin.proto\x12\vfedrelay.v1\x1a\x17fedrelay/v1/audit.proto\x1a\x1dfedrelay/v1/collections.proto\x1a\x18fedrelay/v1/config.proto\x1a\x1bfedrelay/v1/inventory.proto\x1a\x17fedrelay/v1/links.proto\x1a\x1cfedrelay/v1/migrations.proto\x1a\x18fedrelay/v1/queues.proto\x1a\x1bfedrelay/v1/retention.proto\x1a\x18fedrelay/v1/status.proto\x1a\x19fedrelay/v1/tenants.proto\x1a\x17fedrelay/v1/trust.proto\"'\n" +
+	"\x17fedrelay/v1/admin.proto\x12\vfedrelay.v1\x1a\x17fedrelay/v1/audit.proto\x1a\x1dfedrelay/v1/collections.proto\x1a\x18fedrelay/v1/config.proto\x1a\x1bfedrelay/v1/inventory.proto\x1a\x16fedrelay/v1/keys.proto\x1a\x17fedrelay/v1/links.proto\x1a\x1cfedrelay/v1/migrations.proto\x1a\x18fedrelay/v1/queues.proto\x1a\x1bfedrelay/v1/retention.proto\x1a\x18fedrelay/v1/status.proto\x1a\x19fedrelay/v1/tenants.proto\x1a\x17fedrelay/v1/trust.proto\"'\n" +
 	"\rBackupRequest\x12\x16\n" +
 	"\x06export\x18\x01 \x01(\bR\x06export\"$\n" +
 	"\x0eBackupResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data2\xd8\x16\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data2\xb6\x17\n" +
 	"\fAdminService\x12A\n" +
 	"\x06Status\x12\x1a.fedrelay.v1.StatusRequest\x1a\x1b.fedrelay.v1.StatusResponse\x12_\n" +
 	"\x10VerifyCollection\x12$.fedrelay.v1.VerifyCollectionRequest\x1a%.fedrelay.v1.VerifyCollectionResponse\x12b\n" +
@@ -134,7 +134,8 @@ const file_fedrelay_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"ResumePeer\x12\x1e.fedrelay.v1.ResumePeerRequest\x1a\x1f.fedrelay.v1.ResumePeerResponse\x12V\n" +
 	"\rRevokePeerKey\x12!.fedrelay.v1.RevokePeerKeyRequest\x1a\".fedrelay.v1.RevokePeerKeyResponse\x12Y\n" +
-	"\x0eRotateIdentity\x12\".fedrelay.v1.RotateIdentityRequest\x1a#.fedrelay.v1.RotateIdentityResponse\x12A\n" +
+	"\x0eRotateIdentity\x12\".fedrelay.v1.RotateIdentityRequest\x1a#.fedrelay.v1.RotateIdentityResponse\x12\\\n" +
+	"\x0fRotateMasterKey\x12#.fedrelay.v1.RotateMasterKeyRequest\x1a$.fedrelay.v1.RotateMasterKeyResponse\x12A\n" +
 	"\x06Reload\x12\x1a.fedrelay.v1.ReloadRequest\x1a\x1b.fedrelay.v1.ReloadResponse\x12J\n" +
 	"\tGetConfig\x12\x1d.fedrelay.v1.GetConfigRequest\x1a\x1e.fedrelay.v1.GetConfigResponse\x12J\n" +
 	"\tPeekQueue\x12\x1d.fedrelay.v1.PeekQueueRequest\x1a\x1e.fedrelay.v1.PeekQueueResponse\x12M\n" +
@@ -189,62 +190,64 @@ var file_fedrelay_v1_admin_proto_goTypes = []any{
 	(*ResumePeerRequest)(nil),         // 11: fedrelay.v1.ResumePeerRequest
 	(*RevokePeerKeyRequest)(nil),      // 12: fedrelay.v1.RevokePeerKeyRequest
 	(*RotateIdentityRequest)(nil),     // 13: fedrelay.v1.RotateIdentityRequest
-	(*ReloadRequest)(nil),             // 14: fedrelay.v1.ReloadRequest
-	(*GetConfigRequest)(nil),          // 15: fedrelay.v1.GetConfigRequest
-	(*PeekQueueRequest)(nil),          // 16: fedrelay.v1.PeekQueueRequest
-	(*PurgeQueueRequest)(nil),         // 17: fedrelay.v1.PurgeQueueRequest
-	(*ListDeadLettersRequest)(nil),    // 18: fedrelay.v1.ListDeadLettersRequest
-	(*ReplayDeadLettersRequest)(nil),  // 19: fedrelay.v1.ReplayDeadLettersRequest
-	(*PurgeDeadLettersRequest)(nil),   // 20: fedrelay.v1.PurgeDeadLettersRequest
-	(*RemovePeerRequest)(nil),         // 21: fedrelay.v1.RemovePeerRequest
-	(*GetCollectionRequest)(nil),      // 22: fedrelay.v1.GetCollectionRequest
-	(*RemoveCollectionRequest)(nil),   // 23: fedrelay.v1.RemoveCollectionRequest
-	(*ResolveIncidentRequest)(nil),    // 24: fedrelay.v1.ResolveIncidentRequest
-	(*CompactStoresRequest)(nil),      // 25: fedrelay.v1.CompactStoresRequest
-	(*AddHoldRequest)(nil),            // 26: fedrelay.v1.AddHoldRequest
-	(*ListHoldsRequest)(nil),          // 27: fedrelay.v1.ListHoldsRequest
-	(*ExportHoldRequest)(nil),         // 28: fedrelay.v1.ExportHoldRequest
-	(*ReleaseHoldRequest)(nil),        // 29: fedrelay.v1.ReleaseHoldRequest
-	(*AddTenantRequest)(nil),          // 30: fedrelay.v1.AddTenantRequest
-	(*ListTenantsRequest)(nil),        // 31: fedrelay.v1.ListTenantsRequest
-	(*RotateTenantRequest)(nil),       // 32: fedrelay.v1.RotateTenantRequest
-	(*RevokeTenantRequest)(nil),       // 33: fedrelay.v1.RevokeTenantRequest
-	(*GetInventoryRequest)(nil),       // 34: fedrelay.v1.GetInventoryRequest
-	(*MigrateStoresRequest)(nil),      // 35: fedrelay.v1.MigrateStoresRequest
-	(*StatusResponse)(nil),            // 36: fedrelay.v1.StatusResponse
-	(*VerifyCollectionResponse)(nil),  // 37: fedrelay.v1.VerifyCollectionResponse
-	(*RecoverCollectionResponse)(nil), // 38: fedrelay.v1.RecoverCollectionResponse
-	(*ListAuditResponse)(nil),         // 39: fedrelay.v1.ListAuditResponse
-	(*VerifyAuditResponse)(nil),       // 40: fedrelay.v1.VerifyAuditResponse
-	(*GetPeerResponse)(nil),           // 41: fedrelay.v1.GetPeerResponse
-	(*CheckPeerResponse)(nil),         // 42: fedrelay.v1.CheckPeerResponse
-	(*RetryPeerResponse)(nil),         // 43: fedrelay.v1.RetryPeerResponse
-	(*PausePeerResponse)(nil),         // 44: fedrelay.v1.PausePeerResponse
-	(*ResumePeerResponse)(nil),        // 45: fedrelay.v1.ResumePeerResponse
-	(*RevokePeerKeyResponse)(nil),     // 46: fedrelay.v1.RevokePeerKeyResponse
-	(*RotateIdentityResponse)(nil),    // 47: fedrelay.v1.RotateIdentityResponse
-	(*ReloadResponse)(nil),            // 48: fedrelay.v1.ReloadResponse
-	(*GetConfigResponse)(nil),         // 49: fedrelay.v1.GetConfigResponse
-	(*PeekQueueResponse)(nil),         // 50: fedrelay.v1.PeekQueueResponse
-	(*PurgeQueueResponse)(nil),        // 51: fedrelay.v1.PurgeQueueResponse
-	(*ListDeadLettersResponse)(nil),   // 52: fedrelay.v1.ListDeadLettersResponse
-	(*ReplayDeadLettersResponse)(nil), // 53: fedrelay.v1.ReplayDeadLettersResponse
-	(*PurgeDeadLettersResponse)(nil),  // 54: fedrelay.v1.PurgeDeadLettersResponse
-	(*RemovePeerResponse)(nil),        // 55: fedrelay.v1.RemovePeerResponse
-	(*GetCollectionResponse)(nil),     // 56: fedrelay.v1.GetCollectionResponse
-	(*RemoveCollectionResponse)(nil),  // 57: fedrelay.v1.RemoveCollectionResponse
-	(*ResolveIncidentResponse)(nil),   // 58: fedrelay.v1.ResolveIncidentResponse
-	(*CompactStoresResponse)(nil),     // 59: fedrelay.v1.CompactStoresResponse
-	(*AddHoldResponse)(nil),           // 60: fedrelay.v1.AddHoldResponse
-	(*ListHoldsResponse)(nil),         // 61: fedrelay.v1.ListHoldsResponse
-	(*ExportHoldResponse)(nil),        // 62: fedrelay.v1.ExportHoldResponse
-	(*ReleaseHoldResponse)(nil),       // 63: fedrelay.v1.ReleaseHoldResponse
-	(*AddTenantResponse)(nil),         // 64: fedrelay.v1.AddTenantResponse
-	(*ListTenantsResponse)(nil),       // 65: fedrelay.v1.ListTenantsResponse
-	(*RotateTenantResponse)(nil),      // 66: fedrelay.v1.RotateTenantResponse
-	(*RevokeTenantResponse)(nil),      // 67: fedrelay.v1.RevokeTenantResponse
-	(*GetInventoryResponse)(nil),      // 68: fedrelay.v1.GetInventoryResponse
-	(*MigrateStoresResponse)(nil),     // 69: fedrelay.v1.MigrateStoresResponse
+	(*RotateMasterKeyRequest)(nil),    // 14: fedrelay.v1.RotateMasterKeyRequest
+	(*ReloadRequest)(nil),             // 15: fedrelay.v1.ReloadRequest
+	(*GetConfigRequest)(nil),          // 16: fedrelay.v1.GetConfigRequest
+	(*PeekQueueRequest)(nil),          // 17: fedrelay.v1.PeekQueueRequest
+	(*PurgeQueueRequest)(nil),         // 18: fedrelay.v1.PurgeQueueRequest
+	(*ListDeadLettersRequest)(nil),    // 19: fedrelay.v1.ListDeadLettersRequest
+	(*ReplayDeadLettersRequest)(nil),  // 20: fedrelay.v1.ReplayDeadLettersRequest
+	(*PurgeDeadLettersRequest)(nil),   // 21: fedrelay.v1.PurgeDeadLettersRequest
+	(*RemovePeerRequest)(nil),         // 22: fedrelay.v1.RemovePeerRequest
+	(*GetCollectionRequest)(nil),      // 23: fedrelay.v1.GetCollectionRequest
+	(*RemoveCollectionRequest)(nil),   // 24: fedrelay.v1.RemoveCollectionRequest
+	(*ResolveIncidentRequest)(nil),    // 25: fedrelay.v1.ResolveIncidentRequest
+	(*CompactStoresRequest)(nil),      // 26: fedrelay.v1.CompactStoresRequest
+	(*AddHoldRequest)(nil),            // 27: fedrelay.v1.AddHoldRequest
+	(*ListHoldsRequest)(nil),          // 28: fedrelay.v1.ListHoldsRequest
+	(*ExportHoldRequest)(nil),         // 29: fedrelay.v1.ExportHoldRequest
+	(*ReleaseHoldRequest)(nil),        // 30: fedrelay.v1.ReleaseHoldRequest
+	(*AddTenantRequest)(nil),          // 31: fedrelay.v1.AddTenantRequest
+	(*ListTenantsRequest)(nil),        // 32: fedrelay.v1.ListTenantsRequest
+	(*RotateTenantRequest)(nil),       // 33: fedrelay.v1.RotateTenantRequest
+	(*RevokeTenantRequest)(nil),       // 34: fedrelay.v1.RevokeTenantRequest
+	(*GetInventoryRequest)(nil),       // 35: fedrelay.v1.GetInventoryRequest
+	(*MigrateStoresRequest)(nil),      // 36: fedrelay.v1.MigrateStoresRequest
+	(*StatusResponse)(nil),            // 37: fedrelay.v1.StatusResponse
+	(*VerifyCollectionResponse)(nil),  // 38: fedrelay.v1.VerifyCollectionResponse
+	(*RecoverCollectionResponse)(nil), // 39: fedrelay.v1.RecoverCollectionResponse
+	(*ListAuditResponse)(nil),         // 40: fedrelay.v1.ListAuditResponse
+	(*VerifyAuditResponse)(nil),       // 41: fedrelay.v1.VerifyAuditResponse
+	(*GetPeerResponse)(nil),           // 42: fedrelay.v1.GetPeerResponse
+	(*CheckPeerResponse)(nil),         // 43: fedrelay.v1.CheckPeerResponse
+	(*RetryPeerResponse)(nil),         // 44: fedrelay.v1.RetryPeerResponse
+	(*PausePeerResponse)(nil),         // 45: fedrelay.v1.PausePeerResponse
+	(*ResumePeerResponse)(nil),        // 46: fedrelay.v1.ResumePeerResponse
+	(*RevokePeerKeyResponse)(nil),     // 47: fedrelay.v1.RevokePeerKeyResponse
+	(*RotateIdentityResponse)(nil),    // 48: fedrelay.v1.RotateIdentityResponse
+	(*RotateMasterKeyResponse)(nil),   // 49: fedrelay.v1.RotateMasterKeyResponse
+	(*ReloadResponse)(nil),            // 50: fedrelay.v1.ReloadResponse
+	(*GetConfigResponse)(nil),         // 51: fedrelay.v1.GetConfigResponse
+	(*PeekQueueResponse)(nil),         // 52: fedrelay.v1.PeekQueueResponse
+	(*PurgeQueueResponse)(nil),        // 53: fedrelay.v1.PurgeQueueResponse
+	(*ListDeadLettersResponse)(nil),   // 54: fedrelay.v1.ListDeadLettersResponse
+	(*ReplayDeadLettersResponse)(nil), // 55: fedrelay.v1.ReplayDeadLettersResponse
+	(*PurgeDeadLettersResponse)(nil),  // 56: fedrelay.v1.PurgeDeadLettersResponse
+	(*RemovePeerResponse)(nil),        // 57: fedrelay.v1.RemovePeerResponse
+	(*GetCollectionResponse)(nil),     // 58: fedrelay.v1.GetCollectionResponse
+	(*RemoveCollectionResponse)(nil),  // 59: fedrelay.v1.RemoveCollectionResponse
+	(*ResolveIncidentResponse)(nil),   // 60: fedrelay.v1.ResolveIncidentResponse
+	(*CompactStoresResponse)(nil),     // 61: fedrelay.v1.CompactStoresResponse
+	(*AddHoldResponse)(nil),           // 62: fedrelay.v1.AddHoldResponse
+	(*ListHoldsResponse)(nil),         // 63: fedrelay.v1.ListHoldsResponse
+	(*ExportHoldResponse)(nil),        // 64: fedrelay.v1.ExportHoldResponse
+	(*ReleaseHoldResponse)(nil),       // 65: fedrelay.v1.ReleaseHoldResponse
+	(*AddTenantResponse)(nil),         // 66: fedrelay.v1.AddTenantResponse
+	(*ListTenantsResponse)(nil),       // 67: fedrelay.v1.ListTenantsResponse
+	(*RotateTenantResponse)(nil),      // 68: fedrelay.v1.RotateTenantResponse
+	(*RevokeTenantResponse)(nil),      // 69: fedrelay.v1.RevokeTenantResponse
+	(*GetInventoryResponse)(nil),      // 70: fedrelay.v1.GetInventoryResponse
+	(*MigrateStoresResponse)(nil),     // 71: fedrelay.v1.MigrateStoresResponse
 }
 var file_fedrelay_v1_admin_proto_depIdxs = []int32{
 	2,  // 0: fedrelay.v1.AdminService.Status:input_type -> fedrelay.v1.StatusRequest
@@ -260,65 +263,67 @@ var file_fedrelay_v1_admin_proto_depIdxs = []int32{
 	11, // 10: fedrelay.v1.AdminService.ResumePeer:input_type -> fedrelay.v1.ResumePeerRequest
 	12, // 11: fedrelay.v1.AdminService.RevokePeerKey:input_type -> fedrelay.v1.RevokePeerKeyRequest
 	13, // 12: fedrelay.v1.AdminService.RotateIdentity:input_type -> fedrelay.v1.RotateIdentityRequest
-	14, // 13: fedrelay.v1.AdminService.Reload:input_type -> fedrelay.v1.ReloadRequest
-	15, // 14: fedrelay.v1.AdminService.GetConfig:input_type -> fedrelay.v1.GetConfigRequest
-	16, // 15: fedrelay.v1.AdminService.PeekQueue:input_type -> fedrelay.v1.PeekQueueRequest
-	17, // 16: fedrelay.v1.AdminService.PurgeQueue:input_type -> fedrelay.v1.PurgeQueueRequest
-	18, // 17: fedrelay.v1.AdminService.ListDeadLetters:input_type -> fedrelay.v1.ListDeadLettersRequest
-	19, // 18: fedrelay.v1.AdminService.ReplayDeadLetters:input_type -> fedrelay.v1.ReplayDeadLettersRequest
-	20, // 19: fedrelay.v1.AdminService.PurgeDeadLetters:input_type -> fedrelay.v1.PurgeDeadLettersRequest
-	21, // 20: fedrelay.v1.AdminService.RemovePeer:input_type -> fedrelay.v1.RemovePeerRequest
-	22, // 21: fedrelay.v1.AdminService.GetCollection:input_type -> fedrelay.v1.GetCollectionRequest
-	23, // 22: fedrelay.v1.AdminService.RemoveCollection:input_type -> fedrelay.v1.RemoveCollectionRequest
-	24, // 23: fedrelay.v1.AdminService.ResolveIncident:input_type -> fedrelay.v1.ResolveIncidentRequest
-	25, // 24: fedrelay.v1.AdminService.CompactStores:input_type -> fedrelay.v1.CompactStoresRequest
-	26, // 25: fedrelay.v1.AdminService.AddHold:input_type -> fedrelay.v1.AddHoldRequest
-	27, // 26: fedrelay.v1.AdminService.ListHolds:input_type -> fedrelay.v1.ListHoldsRequest
-	28, // 27: fedrelay.v1.AdminService.ExportHold:input_type -> fedrelay.v1.ExportHoldRequest
-	29, // 28: fedrelay.v1.AdminService.ReleaseHold:input_type -> fedrelay.v1.ReleaseHoldRequest
-	30, // 29: fedrelay.v1.AdminService.AddTenant:input_type -> fedrelay.v1.AddTenantRequest
-	31, // 30: fedrelay.v1.AdminService.ListTenants:input_type -> fedrelay.v1.ListTenantsRequest
-	32, // 31: fedrelay.v1.AdminService.RotateTenant:input_type -> fedrelay.v1.RotateTenantRequest
-	33, // 32: fedrelay.v1.AdminService.RevokeTenant:input_type -> fedrelay.v1.RevokeTenantRequest
-	34, // 33: fedrelay.v1.AdminService.GetInventory:input_type -> fedrelay.v1.GetInventoryRequest
-	35, // 34: fedrelay.v1.AdminService.MigrateStores:input_type -> fedrelay.v1.MigrateStoresRequest
-	36, // 35: fedrelay.v1.AdminService.Status:output_type -> fedrelay.v1.StatusResponse
-	37, // 36: fedrelay.v1.AdminService.VerifyCollection:output_type -> fedrelay.v1.VerifyCollectionResponse
-	38, // 37: fedrelay.v1.AdminService.RecoverCollection:output_type -> fedrelay.v1.RecoverCollectionResponse
-	1,  // 38: fedrelay.v1.AdminService.Backup:output_type -> fedrelay.v1.BackupResponse
-	39, // 39: fedrelay.v1.AdminService.ListAudit:output_type -> fedrelay.v1.ListAuditResponse
-	40, // 40: fedrelay.v1.AdminService.VerifyAudit:output_type -> fedrelay.v1.VerifyAuditResponse
-	41, // 41: fedrelay.v1.AdminService.GetPeer:output_type -> fedrelay.v1.GetPeerResponse
-	42, // 42: fedrelay.v1.AdminService.CheckPeer:output_type -> fedrelay.v1.CheckPeerResponse
-	43, // 43: fedrelay.v1.AdminService.RetryPeer:output_type -> fedrelay.v1.RetryPeerResponse
-	44, // 44: fedrelay.v1.AdminService.PausePeer:output_type -> fedrelay.v1.PausePeerResponse
-	45, // 45: fedrelay.v1.AdminService.ResumePeer:output_type -> fedrelay.v1.ResumePeerResponse
-	46, // 46: fedrelay.v1.AdminService.RevokePeerKey:output_type -> fedrelay.v1.RevokePeerKeyResponse
-	47, // 47: fedrelay.v1.AdminService.RotateIdentity:output_type -> fedrelay.v1.RotateIdentityResponse
-	48, // 48: fedrelay.v1.AdminService.Reload:output_type -> fedrelay.v1.ReloadResponse
-	49, // 49: fedrelay.v1.AdminService.GetConfig:output_type -> fedrelay.v1.GetConfigResponse
-	50, // 50: fedrelay.v1.AdminService.PeekQueue:output_type -> fedrelay.v1.PeekQueueResponse
-	51, // 51: fedrelay.v1.AdminService.PurgeQueue:output_type -> fedrelay.v1.PurgeQueueResponse
-	52, // 52: fedrelay.v1.AdminService.ListDeadLetters:output_type -> fedrelay.v1.ListDeadLettersResponse
-	53, // 53: fedrelay.v1.AdminService.ReplayDeadLetters:output_type -> fedrelay.v1.ReplayDeadLettersResponse
-	54, // 54: fedrelay.v1.AdminService.PurgeDeadLetters:output_type -> fedrelay.v1.PurgeDeadLettersResponse
-	55, // 55: fedrelay.v1.AdminService.RemovePeer:output_type -> fedrelay.v1.RemovePeerResponse
-	56, // 56: fedrelay.v1.AdminService.GetCollection:output_type -> fedrelay.v1.GetCollectionResponse
-	57, // 57: fedrelay.v1.AdminService.RemoveCollection:output_type -> fedrelay.v1.RemoveCollectionResponse
-	58, // 58: fedrelay.v1.AdminService.ResolveIncident:output_type -> fedrelay.v1.ResolveIncidentResponse
-	59, // 59: fedrelay.v1.AdminService.CompactStores:output_type -> fedrelay.v1.CompactStoresResponse
-	60, // 60: fedrelay.v1.AdminService.AddHold:output_type -> fedrelay.v1.AddHoldResponse
-	61, // 61: fedrelay.v1.AdminService.ListHolds:output_type -> fedrelay.v1.ListHoldsResponse
-	62, // 62: fedrelay.v1.AdminService.ExportHold:output_type -> fedrelay.v1.ExportHoldResponse
-	63, // 63: fedrelay.v1.AdminService.ReleaseHold:output_type -> fedrelay.v1.ReleaseHoldResponse
-	64, // 64: fedrelay.v1.AdminService.AddTenant:output_type -> fedrelay.v1.AddTenantResponse
-	65, // 65: fedrelay.v1.AdminService.ListTenants:output_type -> fedrelay.v1.ListTenantsResponse
-	66, // 66: fedrelay.v1.AdminService.RotateTenant:output_type -> fedrelay.v1.RotateTenantResponse
-	67, // 67: fedrelay.v1.AdminService.RevokeTenant:output_type -> fedrelay.v1.RevokeTenantResponse
-	68, // 68: fedrelay.v1.AdminService.GetInventory:output_type -> fedrelay.v1.GetInventoryResponse
-	69, // 69: fedrelay.v1.AdminService.MigrateStores:output_type -> fedrelay.v1.MigrateStoresResponse
-	35, // [35:70] is the sub-list for method output_type
-	0,  // [0:35] is the sub-list for method input_type
+	14, // 13: fedrelay.v1.AdminService.RotateMasterKey:input_type -> fedrelay.v1.RotateMasterKeyRequest
+	15, // 14: fedrelay.v1.AdminService.Reload:input_type -> fedrelay.v1.ReloadRequest
+	16, // 15: fedrelay.v1.AdminService.GetConfig:input_type -> fedrelay.v1.GetConfigRequest
+	17, // 16: fedrelay.v1.AdminService.PeekQueue:input_type -> fedrelay.v1.PeekQueueRequest
+	18, // 17: fedrelay.v1.AdminService.PurgeQueue:input_type -> fedrelay.v1.PurgeQueueRequest
+	19, // 18: fedrelay.v1.AdminService.ListDeadLetters:input_type -> fedrelay.v1.ListDeadLettersRequest
+	20, // 19: fedrelay.v1.AdminService.ReplayDeadLetters:input_type -> fedrelay.v1.ReplayDeadLettersRequest
+	21, // 20: fedrelay.v1.AdminService.PurgeDeadLetters:input_type -> fedrelay.v1.PurgeDeadLettersRequest
+	22, // 21: fedrelay.v1.AdminService.RemovePeer:input_type -> fedrelay.v1.RemovePeerRequest
+	23, // 22: fedrelay.v1.AdminService.GetCollection:input_type -> fedrelay.v1.GetCollectionRequest
+	24, // 23: fedrelay.v1.AdminService.RemoveCollection:input_type -> fedrelay.v1.RemoveCollectionRequest
+	25, // 24: fedrelay.v1.AdminService.ResolveIncident:input_type -> fedrelay.v1.ResolveIncidentRequest
+	26, // 25: fedrelay.v1.AdminService.CompactStores:input_type -> fedrelay.v1.CompactStoresRequest
+	27, // 26: fedrelay.v1.AdminService.AddHold:input_type -> fedrelay.v1.AddHoldRequest
+	28, // 27: fedrelay.v1.AdminService.ListHolds:input_type -> fedrelay.v1.ListHoldsRequest
+	29, // 28: fedrelay.v1.AdminService.ExportHold:input_type -> fedrelay.v1.ExportHoldRequest
+	30, // 29: fedrelay.v1.AdminService.ReleaseHold:input_type -> fedrelay.v1.ReleaseHoldRequest
+	31, // 30: fedrelay.v1.AdminService.AddTenant:input_type -> fedrelay.v1.AddTenantRequest
+	32, // 31: fedrelay.v1.AdminService.ListTenants:input_type -> fedrelay.v1.ListTenantsRequest
+	33, // 32: fedrelay.v1.AdminService.RotateTenant:input_type -> fedrelay.v1.RotateTenantRequest
+	34, // 33: fedrelay.v1.AdminService.RevokeTenant:input_type -> fedrelay.v1.RevokeTenantRequest
+	35, // 34: fedrelay.v1.AdminService.GetInventory:input_type -> fedrelay.v1.GetInventoryRequest
+	36, // 35: fedrelay.v1.AdminService.MigrateStores:input_type -> fedrelay.v1.MigrateStoresRequest
+	37, // 36: fedrelay.v1.AdminService.Status:output_type -> fedrelay.v1.StatusResponse
+	38, // 37: fedrelay.v1.AdminService.VerifyCollection:output_type -> fedrelay.v1.VerifyCollectionResponse
+	39, // 38: fedrelay.v1.AdminService.RecoverCollection:output_type -> fedrelay.v1.RecoverCollectionResponse
+	1,  // 39: fedrelay.v1.AdminService.Backup:output_type -> fedrelay.v1.BackupResponse
+	40, // 40: fedrelay.v1.AdminService.ListAudit:output_type -> fedrelay.v1.ListAuditResponse
+	41, // 41: fedrelay.v1.AdminService.VerifyAudit:output_type -> fedrelay.v1.VerifyAuditResponse
+	42, // 42: fedrelay.v1.AdminService.GetPeer:output_type -> fedrelay.v1.GetPeerResponse
+	43, // 43: fedrelay.v1.AdminService.CheckPeer:output_type -> fedrelay.v1.CheckPeerResponse
+	44, // 44: fedrelay.v1.AdminService.RetryPeer:output_type -> fedrelay.v1.RetryPeerResponse
+	45, // 45: fedrelay.v1.AdminService.PausePeer:output_type -> fedrelay.v1.PausePeerResponse
+	46, // 46: fedrelay.v1.AdminService.ResumePeer:output_type -> fedrelay.v1.ResumePeerResponse
+	47, // 47: fedrelay.v1.AdminService.RevokePeerKey:output_type -> fedrelay.v1.RevokePeerKeyResponse
+	48, // 48: fedrelay.v1.AdminService.RotateIdentity:output_type -> fedrelay.v1.RotateIdentityResponse
+	49, // 49: fedrelay.v1.AdminService.RotateMasterKey:output_type -> fedrelay.v1.RotateMasterKeyResponse
+	50, // 50: fedrelay.v1.AdminService.Reload:output_type -> fedrelay.v1.ReloadResponse
+	51, // 51: fedrelay.v1.AdminService.GetConfig:output_type -> fedrelay.v1.GetConfigResponse
+	52, // 52: fedrelay.v1.AdminService.PeekQueue:output_type -> fedrelay.v1.PeekQueueResponse
+	53, // 53: fedrelay.v1.AdminService.PurgeQueue:output_type -> fedrelay.v1.PurgeQueueResponse
+	54, // 54: fedrelay.v1.AdminService.ListDeadLetters:output_type -> fedrelay.v1.ListDeadLettersResponse
+	55, // 55: fedrelay.v1.AdminService.ReplayDeadLetters:output_type -> fedrelay.v1.ReplayDeadLettersResponse
+	56, // 56: fedrelay.v1.AdminService.PurgeDeadLetters:output_type -> fedrelay.v1.PurgeDeadLettersResponse
+	57, // 57: fedrelay.v1.AdminService.RemovePeer:output_type -> fedrelay.v1.RemovePeerResponse
+	58, // 58: fedrelay.v1.AdminService.GetCollection:output_type -> fedrelay.v1.GetCollectionResponse
+	59, // 59: fedrelay.v1.AdminService.RemoveCollection:output_type -> fedrelay.v1.RemoveCollectionResponse
+	60, // 60: fedrelay.v1.AdminService.ResolveIncident:output_type -> fedrelay.v1.ResolveIncidentResponse
+	61, // 61: fedrelay.v1.AdminService.CompactStores:output_type -> fedrelay.v1.CompactStoresResponse
+	62, // 62: fedrelay.v1.AdminService.AddHold:output_type -> fedrelay.v1.AddHoldResponse
+	63, // 63: fedrelay.v1.AdminService.ListHolds:output_type -> fedrelay.v1.ListHoldsResponse
+	64, // 64: fedrelay.v1.AdminService.ExportHold:output_type -> fedrelay.v1.ExportHoldResponse
+	65, // 65: fedrelay.v1.AdminService.ReleaseHold:output_type -> fedrelay.v1.ReleaseHoldResponse
+	66, // 66: fedrelay.v1.AdminService.AddTenant:output_type -> fedrelay.v1.AddTenantResponse
+	67, // 67: fedrelay.v1.AdminService.ListTenants:output_type -> fedrelay.v1.ListTenantsResponse
+	68, // 68: fedrelay.v1.AdminService.RotateTenant:output_type -> fedrelay.v1.RotateTenantResponse
+	69, // 69: fedrelay.v1.AdminService.RevokeTenant:output_type -> fedrelay.v1.RevokeTenantResponse
+	70, // 70: fedrelay.v1.AdminService.GetInventory:output_type -> fedrelay.v1.GetInventoryResponse
+	71, // 71: fedrelay.v1.AdminService.MigrateStores:output_type -> fedrelay.v1.MigrateStoresResponse
+	36, // [36:72] is the sub-list for method output_type
+	0,  // [0:36] is the sub-list for method input_type
 	0,  // [0:0] is the sub-list for extension type_name
 	0,  // [0:0] is the sub-list for extension extendee
 	0,  // [0:0] is the sub-list for field type_name
@@ -333,6 +338,7 @@ func file_fedrelay_v1_admin_proto_init() {
 	file_fedrelay_v1_collections_proto_init()
 	file_fedrelay_v1_config_proto_init()
 	file_fedrelay_v1_inventory_proto_init()
+	file_fedrelay_v1_keys_proto_init()
 	file_fedrelay_v1_links_proto_init()
 	file_fedrelay_v1_migrations_proto_init()
 	file_fedrelay_v1_queues_proto_init()

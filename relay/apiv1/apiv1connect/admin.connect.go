@@ -53,6 +53,9 @@ const (
 	// AdminServiceRotateIdentityProcedure is the procedure name of the AdminService's RotateIdentity
 	// RPC.
 	AdminServiceRotateIdentityProcedure = "/fedrelay.v1.AdminService/RotateIdentity"
+	// AdminServiceRotateMasterKeyProcedure is the procedure name of the AdminService's RotateMasterKey
+	// RPC.
+	AdminServiceRotateMasterKeyProcedure = "/fedrelay.v1.AdminService/RotateMasterKey"
 	// AdminServiceReloadProcedure is the procedure name of the AdminService's Reload RPC.
 	AdminServiceReloadProcedure = "/fedrelay.v1.AdminService/Reload"
 	// AdminServiceGetConfigProcedure is the procedure name of the AdminService's GetConfig RPC.
@@ -194,6 +197,13 @@ var (
 			StreamType: connect.StreamTypeUnary,
 			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("RotateIdentity"),
 			Procedure:  AdminServiceRotateIdentityProcedure,
+		}
+	})
+	adminServiceRotateMasterKeySpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("RotateMasterKey"),
+			Procedure:  AdminServiceRotateMasterKeyProcedure,
 		}
 	})
 	adminServiceReloadSpec = sync.OnceValue(func() connect.Spec {
@@ -382,6 +392,8 @@ type AdminServiceClient interface {
 	RevokePeerKey(context.Context, *apiv1.RevokePeerKeyRequest) (*apiv1.RevokePeerKeyResponse, error)
 	// RotateIdentity takes a step in replacing this relay's identity key.
 	RotateIdentity(context.Context, *apiv1.RotateIdentityRequest) (*apiv1.RotateIdentityResponse, error)
+	// RotateMasterKey approves a step in replacing the master key.
+	RotateMasterKey(context.Context, *apiv1.RotateMasterKeyRequest) (*apiv1.RotateMasterKeyResponse, error)
 	// Reload reads the configuration again. If a file is broken it fails with
 	// INVALID, and the old configuration stays in force.
 	Reload(context.Context, *apiv1.ReloadRequest) (*apiv1.ReloadResponse, error)
@@ -485,6 +497,8 @@ type AdminServiceHandler interface {
 	RevokePeerKey(context.Context, *apiv1.RevokePeerKeyRequest) (*apiv1.RevokePeerKeyResponse, error)
 	// RotateIdentity takes a step in replacing this relay's identity key.
 	RotateIdentity(context.Context, *apiv1.RotateIdentityRequest) (*apiv1.RotateIdentityResponse, error)
+	// RotateMasterKey approves a step in replacing the master key.
+	RotateMasterKey(context.Context, *apiv1.RotateMasterKeyRequest) (*apiv1.RotateMasterKeyResponse, error)
 	// Reload reads the configuration again. If a file is broken it fails with
 	// INVALID, and the old configuration stays in force.
 	Reload(context.Context, *apiv1.ReloadRequest) (*apiv1.ReloadResponse, error)
@@ -550,6 +564,7 @@ func RegisterAdminServiceHandler(server *connect.Server, svc AdminServiceHandler
 		connect.Method{Spec: adminServiceResumePeerSpec(), Handler: adapter.resumePeer},
 		connect.Method{Spec: adminServiceRevokePeerKeySpec(), Handler: adapter.revokePeerKey},
 		connect.Method{Spec: adminServiceRotateIdentitySpec(), Handler: adapter.rotateIdentity},
+		connect.Method{Spec: adminServiceRotateMasterKeySpec(), Handler: adapter.rotateMasterKey},
 		connect.Method{Spec: adminServiceReloadSpec(), Handler: adapter.reload},
 		connect.Method{Spec: adminServiceGetConfigSpec(), Handler: adapter.getConfig},
 		connect.Method{Spec: adminServicePeekQueueSpec(), Handler: adapter.peekQueue},
@@ -643,6 +658,10 @@ func (UnimplementedAdminServiceHandler) RevokePeerKey(context.Context, *apiv1.Re
 
 func (UnimplementedAdminServiceHandler) RotateIdentity(context.Context, *apiv1.RotateIdentityRequest) (*apiv1.RotateIdentityResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.RotateIdentity is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) RotateMasterKey(context.Context, *apiv1.RotateMasterKeyRequest) (*apiv1.RotateMasterKeyResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.RotateMasterKey is not implemented")
 }
 
 func (UnimplementedAdminServiceHandler) Reload(context.Context, *apiv1.ReloadRequest) (*apiv1.ReloadResponse, error) {
@@ -836,6 +855,14 @@ func (c *adminServiceClient) RevokePeerKey(ctx context.Context, req *apiv1.Revok
 func (c *adminServiceClient) RotateIdentity(ctx context.Context, req *apiv1.RotateIdentityRequest) (*apiv1.RotateIdentityResponse, error) {
 	var res apiv1.RotateIdentityResponse
 	if err := c.client.CallUnary(ctx, adminServiceRotateIdentitySpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) RotateMasterKey(ctx context.Context, req *apiv1.RotateMasterKeyRequest) (*apiv1.RotateMasterKeyResponse, error) {
+	var res apiv1.RotateMasterKeyResponse
+	if err := c.client.CallUnary(ctx, adminServiceRotateMasterKeySpec(), req, &res); err != nil {
 		return nil, err
 	}
 	return &res, nil
@@ -1165,6 +1192,18 @@ func (h adminServiceHandler) rotateIdentity(ctx context.Context, _ connect.Spec,
 		return err
 	}
 	res, err := h.svc.RotateIdentity(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) rotateMasterKey(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.RotateMasterKeyRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.RotateMasterKey(ctx, &req)
 	if err != nil {
 		return err
 	}
