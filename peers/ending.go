@@ -36,7 +36,7 @@ var (
 	errShutdown = &ending{codeShutdown, "the relay is shutting down"}
 	errRemoved  = &ending{codeFailed, "this domain or its key was taken out of the peer files, or revoked"}
 	errReplaced = &ending{codeReplaced, "another link between these nodes is kept"}
-	errRenewed  = &ending{codeRenewed, "a pause has begun or ended, which takes a new link"}
+	errRenewed  = &ending{codeRenewed, "a pause has begun or ended, or a store was repaired, which takes a new link"}
 	errChecked  = &ending{codeReplaced, "this connection was only a check"}
 )
 

@@ -54,7 +54,7 @@ type Options struct {
 	Revoked func(key string) bool
 	Accepts AcceptStore
 
-	// Store returns a peer's store, the same one each time.
+	// Store returns a peer's store, the same one until that has been repaired.
 	Store   func(domain string) (Store, error)
 	Retries RetryStore
 	// Arrived is told of the mailboxes that gain messages from any peer.
@@ -117,17 +117,21 @@ func Start(o Options, peers map[string]config.Peer) (*Network, error) {
 func (n *Network) Addr() net.Addr { return n.socket.LocalAddr() }
 
 // Configure makes the given peers the only ones, or fails and changes nothing.
-// A link is touched only if its peer or its key has gone. Calls must not overlap.
+// A link is touched only if its peer, its key or its store has gone. Calls must not
+// overlap.
 func (n *Network) Configure(peers map[string]config.Peer) error {
 	old, next := n.roster.Load(), &roster{byDomain: map[string]*Peer{}, byKey: map[string]*Peer{}}
 	for domain, cfg := range peers {
+		store, err := n.Store(domain)
+		if err != nil {
+			return err
+		}
 		p := old.byDomain[domain]
-		if p == nil {
-			store, err := n.Store(domain)
-			if err != nil {
-				return err
+		if p == nil || p.store != store {
+			before := p
+			if p = newPeer(n, cfg, store); before != nil {
+				p.pausedAt = before.pausedSince()
 			}
-			p = newPeer(n, cfg, store)
 		}
 		next.sorted, next.byDomain[domain] = append(next.sorted, p), p
 		for _, key := range cfg.Keys {
@@ -138,12 +142,14 @@ func (n *Network) Configure(peers map[string]config.Peer) error {
 	n.roster.Store(next)
 
 	for _, p := range old.sorted {
-		if next.byDomain[p.domain] == nil {
+		if successor := next.byDomain[p.domain]; successor == nil {
 			p.stop(errRemoved)
+		} else if successor != p {
+			p.stop(errRenewed)
 		}
 	}
 	for _, p := range next.sorted {
-		if old.byDomain[p.domain] == nil {
+		if old.byDomain[p.domain] != p {
 			p.start()
 		} else {
 			p.configure(peers[p.domain])

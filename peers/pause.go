@@ -46,10 +46,25 @@ func (p *Peer) SetPaused(paused bool) (changed bool, err error) {
 	return true, nil
 }
 
-func (p *Peer) isPaused() bool {
+// ReconcilePause follows the repair of the store that pauses are kept in. The peer
+// is then paused if either that or this process has it so.
+func (p *Peer) ReconcilePause() error {
+	if since := p.pausedSince(); !since.IsZero() {
+		return p.net.Retries.SavePause(p.domain, since)
+	}
+	stored, err := p.net.Retries.Pause(p.domain)
+	if err == nil && !stored.IsZero() {
+		_, err = p.SetPaused(true)
+	}
+	return err
+}
+
+func (p *Peer) isPaused() bool { return !p.pausedSince().IsZero() }
+
+func (p *Peer) pausedSince() time.Time {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	return !p.pausedAt.IsZero()
+	return p.pausedAt
 }
 
 // RetryNow cuts every wait short: it dials if there is no link, and asks again

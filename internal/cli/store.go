@@ -16,6 +16,7 @@ func (a *app) store() *cobra.Command {
 		a.storeInventory(),
 		a.storeMigrate(),
 		a.storeCompact(),
+		a.storeCheck(), a.storeRepair(),
 	)
 }
 
@@ -23,6 +24,9 @@ func (a *app) store() *cobra.Command {
 type storage interface {
 	ListAudit(context.Context, *apiv1.ListAuditRequest) (*apiv1.ListAuditResponse, error)
 	VerifyAudit(context.Context, *apiv1.VerifyAuditRequest) (*apiv1.VerifyAuditResponse, error)
+	CheckStores(context.Context, *apiv1.CheckStoresRequest) (*apiv1.CheckStoresResponse, error)
+	RepairStore(context.Context, *apiv1.RepairStoreRequest) (*apiv1.RepairStoreResponse, error)
+	AwaitStoreJob(context.Context, *apiv1.AwaitStoreJobRequest) (*apiv1.AwaitStoreJobResponse, error)
 	GetInventory(context.Context, *apiv1.GetInventoryRequest) (*apiv1.GetInventoryResponse, error)
 	MigrateStores(context.Context, *apiv1.MigrateStoresRequest) (*apiv1.MigrateStoresResponse, error)
 	CompactStores(context.Context, *apiv1.CompactStoresRequest) (*apiv1.CompactStoresResponse, error)

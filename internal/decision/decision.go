@@ -77,7 +77,8 @@ type topic struct {
 }
 
 // Open brings the ledger's copy and its mirror in the data up to each other.
-// Either may be damaged, but not both.
+// Either may be damaged. If both are it fails, and returns a set that is empty and
+// records nothing, which will do for repairing them.
 func Open(now func() time.Time, ledger, mirror Store) (*Set, error) {
 	s := &Set{
 		now: now, ledger: ledger, mirror: mirror, recording: make(chan struct{}, 1),
@@ -88,7 +89,9 @@ func Open(now func() time.Time, ledger, mirror Store) (*Set, error) {
 	}
 	facts, err := ledger.Decisions()
 	if err != nil && unlessDamaged(err) == nil {
-		facts, err = mirror.Decisions()
+		if facts, err = mirror.Decisions(); err != nil && unlessDamaged(err) == nil {
+			return s, err
+		}
 	}
 	if err != nil {
 		return nil, err
@@ -166,6 +169,16 @@ func (s *Set) All(kind Kind) (all []Fact) {
 		}
 	}
 	slices.SortFunc(all, byAge)
+	return all
+}
+
+// Facts returns every fact, in no order.
+func (s *Set) Facts() (all []Fact) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	for _, facts := range s.facts {
+		all = slices.AppendSeq(all, maps.Values(facts))
+	}
 	return all
 }
 

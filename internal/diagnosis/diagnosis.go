@@ -130,7 +130,7 @@ func quarantine(incidents []*apiv1.Incident) []finding {
 	}
 	return []finding{{
 		cause: "its store is damaged, and quarantined", stuck: true, person: true,
-		fix: "stop the relay, and restore a backup or move the store aside",
+		fix: `run "fedrelay store check", and then "fedrelay store repair" for what it finds`,
 	}}
 }
 

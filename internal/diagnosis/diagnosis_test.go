@@ -124,7 +124,7 @@ func TestDiagnosis(t *testing.T) {
 		"low disk":               {incident("capacity", "disk", "the disk has 1 MiB free; free some"), "", true, "1 MiB free", "free some"},
 
 		"quarantined":                    {b(`state: "quarantined"`) + incident("corruption", "peers/b.example", "bad block; move it"), Stuck, true, "bad block", "move it"},
-		"quarantined, incident resolved": {b(`state: "quarantined"`), Stuck, true, "quarantined", "restore a backup"},
+		"quarantined, incident resolved": {b(`state: "quarantined"`), Stuck, true, "quarantined", "store repair"},
 		"incident without a fix":         {b(up) + incident("rollback", "peers/b.example", "it went back"), Degraded, true, "went back", "resolve rollback peers/b.example"},
 
 		"collection ready": {status: notes(`state: "ready" members {domain: "b.example" state: "connected" lag: 7}`)},
@@ -146,7 +146,7 @@ func TestDiagnosis(t *testing.T) {
 		},
 		"collection full":        {notes("full: true"), "", true, "max_bytes", "delete records"},
 		"member full":            {notes(`members {domain: "b.example" state: "full" problem: "COLLECTION_FULL"}`), "", true, "COLLECTION_FULL", "max_bytes"},
-		"collection quarantined": {notes(`state: "quarantined"`), "", true, "quarantined", "restore a backup"},
+		"collection quarantined": {notes(`state: "quarantined"`), "", true, "quarantined", "store repair"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			status := diagnose(t, c.status)

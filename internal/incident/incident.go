@@ -64,7 +64,6 @@ type Log struct {
 	mu     sync.Mutex
 	store  Store
 	topics map[ID][]Incident // by ID without its Key, oldest first
-	early  []Incident        // raised before there was a store
 }
 
 // NewLog returns an empty log, which lives in memory until Attach.
@@ -73,7 +72,8 @@ func NewLog(now func() time.Time, log *slog.Logger) *Log {
 }
 
 // Attach loads the incidents in store, and keeps raised ones there from now on.
-// It comes after NewLog because opening that store may itself raise one.
+// It comes after NewLog because opening that store may itself raise one, and again
+// after that store's repair.
 func (l *Log) Attach(store Store) error {
 	stored, err := store.Incidents()
 	if err != nil {
@@ -81,15 +81,15 @@ func (l *Log) Attach(store Store) error {
 	}
 	slices.SortFunc(stored, byAge)
 	l.mu.Lock()
+	raised := slices.DeleteFunc(slices.Concat(slices.Collect(maps.Values(l.topics))...), func(in Incident) bool { return in.condition })
 	for _, in := range stored {
 		if l.find(in.ID) == nil {
 			l.add(in)
 		}
 	}
-	early := l.early
-	l.store, l.early = store, nil
+	l.store = store
 	l.mu.Unlock()
-	for _, in := range early {
+	for _, in := range raised {
 		l.save(store, in, nil)
 	}
 	return nil
@@ -101,9 +101,6 @@ func (l *Log) Raise(id ID, detail string) {
 	l.mu.Lock()
 	in, changed, dropped := l.note(id, detail)
 	store := l.store
-	if changed && store == nil {
-		l.early = append(l.early, in)
-	}
 	l.mu.Unlock()
 	if changed && store != nil {
 		l.save(store, in, dropped)

@@ -61,7 +61,9 @@ func (s *Store) Import(rows func(add func(key, value []byte)) error) error {
 		}
 		tx.batch.Reset()
 	}
-	tx.markStale()
+	if !s.staged {
+		tx.markStale()
+	}
 	tx.Delete(Key(journalTable)) // The rows bring their own, unless they are of the first schema.
 	var refused error
 	err := rows(func(key, value []byte) {

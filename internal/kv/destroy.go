@@ -6,7 +6,6 @@ import (
 	"time"
 
 	"github.com/fedrelay/fedrelay/internal/history"
-	"github.com/fedrelay/fedrelay/internal/incident"
 )
 
 const (
@@ -28,14 +27,12 @@ func (e *Engine) Destroy(s *Store) error {
 	if err := s.retire(); err != nil {
 		return err
 	}
-	e.mu.Lock()
-	delete(e.stores, s.subject)
-	delete(e.dirty, s)
-	delete(e.littered, s)
-	e.mu.Unlock()
-	e.cfg.Incidents.Clear(incident.ID{Kind: incident.Corruption, Subject: s.subject})
+	e.Forget(s)
 	e.latency.DeleteLabelValues(s.subject)
 
+	if err := s.destroyDamaged(); err != nil {
+		return err
+	}
 	if exists, err := s.Exists(); err != nil || !exists {
 		return err
 	}
@@ -48,6 +45,15 @@ func (e *Engine) Destroy(s *Store) error {
 		return err
 	}
 	return e.EmptyTrash()
+}
+
+// destroyDamaged deletes what repairs have put aside, which has the store's rows too.
+func (s *Store) destroyDamaged() error {
+	h, dir := s.engine.cfg.Host, s.damagedDir()
+	if exists, err := h.Exists(dir); err != nil || !exists {
+		return err
+	}
+	return errors.Join(h.FS.RemoveAll(dir), h.SyncDir(filepath.Dir(dir)))
 }
 
 // EmptyTrash deletes what is left of a store that was being destroyed.

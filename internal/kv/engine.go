@@ -184,16 +184,19 @@ func (e *Engine) Close() error {
 	e.stop()
 	e.upkeep.Wait()
 	e.writeMarks()
-	e.mu.Lock()
-	stores := append(slices.Collect(maps.Values(e.stores)), e.marks)
-	e.mu.Unlock()
 	var err error
-	for _, s := range stores {
+	for _, s := range append(e.known(), e.marks) {
 		err = errors.Join(err, s.shut())
 	}
 	e.files.Unref()
 	e.blocks.Unref()
 	return err
+}
+
+func (e *Engine) known() []*Store {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	return slices.Collect(maps.Values(e.stores))
 }
 
 func (e *Engine) keepUp(ctx context.Context) {

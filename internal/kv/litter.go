@@ -81,5 +81,5 @@ func (s *Store) noteLitter(since time.Time) {
 		micros = cmp.Or(since.UnixMicro(), 1)
 	}
 	s.litter.since.Store(micros)
-	s.engine.include(s.engine.littered, s, micros != 0)
+	s.engine.include(s.engine.littered, s, micros != 0 && !s.staged)
 }

@@ -2,6 +2,7 @@ package kv
 
 import (
 	"github.com/fedrelay/fedrelay/internal/history"
+	"github.com/fedrelay/fedrelay/internal/keys"
 	"github.com/fedrelay/fedrelay/internal/state"
 )
 
@@ -33,6 +34,24 @@ var MarksSchema = NewSchema(Kind{
 	Tables: []string{AuditMarkRow},
 })
 
+// MarksOwner checks and mends that store. An old mark is still a true one.
+var MarksOwner = Owner{
+	Audit: func(a *Audit) {
+		a.Each(markTable, len(keys.Sum{}), func(key, value []byte) {
+			if _, _, ok := history.Cut(value); !ok {
+				a.Faultf("key %x holds no position", key)
+			}
+		})
+	},
+	Mend: func(m *Mending) {
+		m.Sift(markTable, len(keys.Sum{}), func(_ *Tx, _, value []byte) bool {
+			_, _, ok := history.Cut(value)
+			return ok
+		})
+		m.Warnf("until a store next changes, only its peers may notice if it is rolled back")
+	},
+}
+
 func (e *Engine) markKey(s *Store) []byte {
 	sum := e.cfg.Ring.MAC("marks").Sum([]byte(s.subject))
 	return append(Key(markTable), sum[:]...)
@@ -46,14 +65,18 @@ func (e *Engine) Prepare() error {
 	return nil
 }
 
-// checkMark must come before the store's first change, which moves its mark.
-func (e *Engine) checkMark(s *Store) error {
-	var mark history.Position
-	err := e.marks.View(func(tx *Tx) error {
+func (e *Engine) mark(s *Store) (mark history.Position, err error) {
+	err = e.marks.View(func(tx *Tx) error {
 		b, _ := tx.Get(e.markKey(s))
 		mark, _, _ = history.Cut(b)
 		return nil
 	})
+	return mark, err
+}
+
+// checkMark must come before the store's first change, which moves its mark.
+func (e *Engine) checkMark(s *Store) error {
+	mark, err := e.mark(s)
 	switch {
 	case err != nil && e.marks.Err() != nil:
 		return nil // That is an incident already, and no reason to serve nothing.

@@ -39,16 +39,21 @@ func (s *Store) openDB() error {
 	s.written.Store(s.DiskBytes())
 	options := s.options()
 	options.ErrorIfNotExists = true
-	db, err := s.openPebble(s.dir, options)
-	// Pebble marks only some damage as corruption, so it is the machine's
-	// troubles that are told apart: no space, no descriptors, no permission.
-	if errno, ok := errors.AsType[syscall.Errno](err); ok && errno != syscall.ENOENT && !pebble.IsCorruptionError(err) {
+	var db *pebble.DB
+	closed := s.lastClosing()
+	if err = closed.verify(s); err == nil {
+		db, err = s.openPebble(s.dir, options)
+	}
+	if isMachineTrouble(err) {
 		return s.unavailable(err)
 	} else if err != nil {
 		return s.quarantine(err)
 	}
 	if err := s.load(db); err != nil {
 		return errors.Join(s.quarantine(err), db.Close())
+	}
+	if s.head.Change < closed.at.Change {
+		return errors.Join(s.quarantine(errors.New("it has lost changes since it was closed")), db.Close())
 	}
 	if err := s.loadJournal(db, stamp); err != nil {
 		return errors.Join(err, db.Close())
@@ -64,6 +69,14 @@ func (s *Store) openDB() error {
 	s.engine.include(s.engine.open, s, true)
 	s.engine.closeIdle()
 	return nil
+}
+
+// isMachineTrouble reports whether an error says nothing about the store: no space,
+// no descriptors, no permission. Pebble marks only some damage as corruption, so it
+// is these that are told apart. A sector that cannot be read is damage.
+func isMachineTrouble(err error) bool {
+	errno, ok := errors.AsType[syscall.Errno](err)
+	return ok && errno != syscall.ENOENT && errno != syscall.EIO && errno != syscall.EBADMSG && !pebble.IsCorruptionError(err)
 }
 
 func (s *Store) unavailable(err error) error {
@@ -121,13 +134,13 @@ func (s *Store) load(db *pebble.DB) error {
 	if len(row) == 0 || row[0] != dataKeyV1 {
 		return errors.New("its data key has an unknown format")
 	}
-	key, err := s.wrapper().Open(nil, row[1:], []byte(s.subject))
-	if err != nil || len(key) != len(keys.Key{}) {
-		return errors.New("its data key does not open, so it belongs to another keyring or another name")
+	sealer, err := s.openKey(row[1:])
+	if err != nil {
+		return err
 	}
 	reopened := s.sealer != nil
 	if !reopened {
-		s.sealer = keys.NewSealer(keys.Key(key), s.engine.cfg.Host.Rand)
+		s.sealer = sealer
 	}
 	tx := &Tx{store: s, reader: db}
 	found := tx.readHead()
@@ -177,6 +190,9 @@ func (s *Store) closeDB() (closed bool, err error) {
 	s.engine.include(s.engine.open, s, false)
 	if err := db.Close(); err != nil && s.Err() == nil {
 		return true, fmt.Errorf("close the store %s: %w", s.subject, err)
+	}
+	if s.Err() == nil && !s.destroyed {
+		s.noteClosing()
 	}
 	return true, nil
 }

@@ -2,7 +2,6 @@ package kv
 
 import (
 	"fmt"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -10,7 +9,6 @@ import (
 	"github.com/cockroachdb/pebble/v2"
 
 	"github.com/fedrelay/fedrelay/internal/history"
-	"github.com/fedrelay/fedrelay/internal/incident"
 	"github.com/fedrelay/fedrelay/internal/keys"
 	"github.com/fedrelay/fedrelay/internal/migrate"
 	"github.com/fedrelay/fedrelay/internal/refusal"
@@ -23,6 +21,7 @@ type Store struct {
 	subject, dir string
 	schema       *Schema
 	signer       history.Signer
+	staged       bool   // it is a repair in the making, which has no mark and no incident
 	born         uint64 // this life's change numbers are above it
 	litter       litter
 	erasing      chan struct{} // held by the one erasure that is under way
@@ -67,7 +66,7 @@ func (s *Store) Exists() (bool, error) { return s.engine.cfg.Host.Exists(s.dir) 
 // that and everything before it is synced. Concurrent calls share one sync.
 //
 // If fn returns an error, nothing is written. If a read fails, the store is
-// quarantined for the life of the process. So state that the caller keeps in
+// quarantined until it is repaired. So state that the caller keeps in
 // memory beside the store stays true, provided that fn changes it only after
 // it has decided to succeed.
 func (s *Store) Update(fn func(*Tx) error) error { return s.update(byOwner, fn) }
@@ -121,7 +120,7 @@ func (s *Store) apply(by access, fn func(*Tx) error) (at history.Position, wrote
 	s.mu.Lock()
 	s.applied = s.head.Position
 	s.mu.Unlock()
-	s.engine.include(s.engine.dirty, s, true)
+	s.engine.include(s.engine.dirty, s, !s.staged)
 	return s.head.Position, true, nil
 }
 
@@ -200,36 +199,6 @@ func (s *Store) flush() history.Position {
 	s.mu.Unlock()
 	s.Sync(p)
 	return p
-}
-
-// Err returns a QUARANTINED refusal once the store has been found damaged.
-func (s *Store) Err() error {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.damage == nil {
-		return nil
-	}
-	return refusal.Errorf(refusal.Quarantined, "the store %s is damaged and out of service: %v", s.subject, s.damage)
-}
-
-// quarantine takes the store out of service, and returns its refusal. Pebble
-// may call it from any goroutine, so it waits for nothing.
-func (s *Store) quarantine(cause error) error {
-	s.mu.Lock()
-	first := s.damage == nil
-	if first {
-		s.damage = cause
-	}
-	s.mu.Unlock()
-	if first {
-		fix := "restore a backup, or move %s aside to start it empty"
-		if strings.HasPrefix(s.subject, "ledger/") {
-			fix = "move %s aside, and it is made again from the data"
-		}
-		s.engine.cfg.Incidents.Set(incident.ID{Kind: incident.Corruption, Subject: s.subject},
-			fmt.Sprintf("the store is quarantined: %v; stop the relay and "+fix, cause, s.dir))
-	}
-	return s.Err()
 }
 
 func (s *Store) fatal(err error) {

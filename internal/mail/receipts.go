@@ -34,7 +34,7 @@ func (s *Service) Nack(ctx context.Context, req *apiv1.NackRequest) (*apiv1.Nack
 		err = s.redeem(tenant.Of(ctx), req.GetReceipts(), func(in queue.Inbox, own queue.Scope, r []queue.Receipt) error {
 			return in.Release(own, r, delay)
 		})
-		s.waiters.wakeAll()
+		s.waiters.WakeAll()
 	}
 	if err != nil {
 		return nil, err

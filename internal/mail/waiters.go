@@ -23,8 +23,8 @@ func (w *Waiters) Arrived(mailbox string) {
 	}
 }
 
-// wakeAll is for when leases change, in mailboxes that receipts do not name.
-func (w *Waiters) wakeAll() {
+// WakeAll is for when messages may have come on offer in mailboxes that are not known.
+func (w *Waiters) WakeAll() {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	for _, listeners := range w.byPattern {

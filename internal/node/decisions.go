@@ -5,6 +5,7 @@ import (
 
 	"github.com/fedrelay/fedrelay/internal/decision"
 	"github.com/fedrelay/fedrelay/internal/kv/localstore"
+	"github.com/fedrelay/fedrelay/internal/refusal"
 )
 
 func (s *storage) decisionsIn(subject string) (decision.Store, error) {
@@ -25,9 +26,11 @@ func (s *storage) openDecisions() error {
 	if err != nil {
 		return err
 	}
-	if s.decisions, err = decision.Open(s.host.Now, ledger, mirror); err != nil {
-		return fmt.Errorf("read what has been revoked and purged, from %s or %s: %w; if both are damaged, move them aside and restore a backup",
-			s.dir(decisionsSubject), s.dir(localSubject), err)
+	if s.decisions, err = decision.Open(s.host.Now, ledger, mirror); err != nil && s.decisions != nil {
+		s.undecided = refusal.Errorf(refusal.Quarantined, "both copies of what has been revoked and purged are damaged, in %s and %s; "+
+			`run "fedrelay store repair %s" and "fedrelay store repair %s"`, s.dir(decisionsSubject), s.dir(localSubject), decisionsSubject, localSubject)
+	} else if err != nil {
+		return fmt.Errorf("read what has been revoked and purged: %w", err)
 	}
 	return nil
 }
@@ -43,7 +46,7 @@ func (s *storage) mergeDecisions(theirs *storage) error {
 		return err
 	}
 	if err := decision.Merge(to, from); err != nil {
-		return fmt.Errorf("merge the backup's ledger into %s: %w; if that is damaged, move it aside and try again", s.dir(decisionsSubject), err)
+		return fmt.Errorf("merge the backup's ledger into %s: %w", s.dir(decisionsSubject), err)
 	}
 	return nil
 }

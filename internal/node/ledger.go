@@ -13,6 +13,7 @@ import (
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/audit"
 	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/kv"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/tombstones"
 )
@@ -63,10 +64,11 @@ func requireLedger(h host.Host, cfg *config.Relay) error {
 	for _, pair := range [][2]string{{data, ledger}, {filepath.Join(data, localSubject), filepath.Join(ledger, "marks")}} {
 		hasData, dataErr := h.Exists(pair[0])
 		hasLedger, ledgerErr := h.Exists(pair[1])
-		if err := errors.Join(dataErr, ledgerErr); err != nil {
+		repairing, repairErr := h.Exists(filepath.Join(ledger, kv.RepairDir)) // It may be of the marks.
+		if err := errors.Join(dataErr, ledgerErr, repairErr); err != nil {
 			return err
 		}
-		if hasData && !hasLedger {
+		if hasData && !hasLedger && !repairing {
 			return fmt.Errorf("%s is here, but the deletion ledger in %s is not; mount its disk or, if it is lost for good, run: fedrelay ledger rebuild",
 				data, ledger)
 		}
@@ -120,9 +122,7 @@ func (s *storage) fillLedger(ctx context.Context) (names []string, damaged, err 
 		return nil, nil, err
 	}
 	for _, ledger := range append(ledgers, decisions...) {
-		if err := ledger.Export(func(_, _ []byte) error { return ctx.Err() }); ledger.Err() != nil {
-			return nil, nil, fmt.Errorf("%w; move %s aside and try again, which fills it from the data", err, s.dir(ledger.Subject()))
-		} else if err != nil {
+		if err := ledger.Export(func(_, _ []byte) error { return ctx.Err() }); err != nil {
 			return nil, nil, err
 		}
 	}

@@ -49,6 +49,7 @@ type Node struct {
 	network *peers.Network
 	server  *server.Server
 	apiAddr net.Addr
+	waiters mail.Waiters
 
 	inForce        atomic.Pointer[inForce] // changed with reloading held
 	apiCertificate *certs.Pair             // nil without TLS
@@ -99,6 +100,10 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 		return err
 	}
 	n.closers = append(n.closers, n.close)
+	n.engine.GuardSpace()
+	if n.repaired = n.serveRepaired; n.undecided != nil {
+		return n.undecided
+	}
 	if n.tenants, err = tenant.Open(h, n.ring, n.decisions, token); err != nil {
 		return err
 	}
@@ -139,13 +144,12 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 			return err
 		}
 	}
-	waiters := new(mail.Waiters)
 	n.closers = append(n.closers, n.closePeerStores)
 	n.network, err = peers.Start(peers.Options{
 		Host: h, Domain: cfg.Domain, Listen: cfg.Listen, Ring: n.ring,
 		Credentials: credentials, Revoked: n.isRevoked, Accepts: n.local,
 		Incidents: n.incidents, Log: n.log,
-		Store: n.peerStore, Retries: n.local, Arrived: waiters.Arrived,
+		Store: n.peerStore, Retries: n.local, Arrived: n.waiters.Arrived,
 		Replicate: n.records.ServeLink,
 	}, cfg.Peers)
 	if err != nil {
@@ -157,7 +161,7 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 	n.closers = append(n.closers, n.network.Close, n.keepMigrating(), n.retain())
 
 	n.server = server.New(server.Config{
-		Messages: mail.New(n.network, waiters), Records: n.records, Admin: admin{Node: n},
+		Messages: mail.New(n.network, &n.waiters), Records: n.records, Admin: admin{Node: n},
 		Tenants: n.tenants, Operations: n.local, Audit: n.auditCall, Registry: metrics, Log: n.log, Now: h.Now,
 	})
 	n.closers = append(n.closers, n.server.Close)

@@ -79,6 +79,8 @@ func fileKinds(cfg *config.Relay) []fileKind {
 		declare("keys.keyring", "keys", state.Wrapped, "for ever", true, paths.Keyring),
 		declare("keys.identity", "keys", state.Clear, "until rotated", true, paths.IdentityKey),
 		declare("keys.admin-token", "keys", state.Clear, "until replaced", true, paths.AdminToken),
+		declare("stores.damaged", "operator", state.Sealed, "from a repair until deleted, or until the peer or the collection is removed", false,
+			filepath.Join(paths.Data, kv.DamagedDir), filepath.Join(paths.Ledger, kv.DamagedDir)),
 		declare("ledger.restored", "records", state.Clear, "until every collection has begun to recover", false, filepath.Join(paths.Ledger, restoredFile)),
 	}
 }

@@ -134,7 +134,7 @@ func (n *Node) holdConfig() (release func(), err error) {
 	n.reloading <- struct{}{}
 	if n.closing {
 		<-n.reloading
-		return nil, refusal.Errorf(refusal.Unavailable, "the relay is shutting down")
+		return nil, errShuttingDown()
 	}
 	return func() { <-n.reloading }, nil
 }

@@ -186,6 +186,7 @@ func (r *restore) run(ctx context.Context) error {
 	h, data := r.host, r.config.Paths.Data
 	unpacking := filepath.Join(data, unpackingDir)
 	for _, step := range []func() error{
+		r.onStorage(func(s *storage) error { return s.engine.FinishRepairs() }),
 		r.onStorage((*storage).noticeWipe),
 		r.onStorage((*storage).finishRestore), // of an earlier run
 		r.onStorage(func(s *storage) error { return s.secureDeletions(ctx) }),
@@ -368,7 +369,7 @@ func (s *storage) mergeLedgers(dir string) (err error) {
 			err = from.Each(ctx, func(page []conflict.Entry) error { return to.Record(ctx, page, tombstones.Mark{}) })
 		}
 		if err != nil {
-			return fmt.Errorf("merge the backup's ledger into %s: %w; if that is damaged, move it aside and try again", s.dir(subject), err)
+			return fmt.Errorf("merge the backup's ledger into %s: %w", s.dir(subject), err)
 		}
 	}
 	return nil

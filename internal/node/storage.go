@@ -44,6 +44,12 @@ type storage struct {
 	reloading chan struct{}
 	// configured returns the peers and collections that are in force, or would be.
 	configured func() (*config.Relay, error)
+
+	jobs *jobs
+	// repaired, if set, puts a repaired store back in service, with reloading held.
+	repaired func(subject string) error
+	// undecided is set if both copies of the decisions are damaged.
+	undecided error
 }
 
 // newStorage starts an engine on cfg's paths, and looks at nothing there. Only
@@ -52,6 +58,7 @@ func newStorage(h host.Host, cfg *config.Relay, ring *keys.Ring, log *slog.Logge
 	s := &storage{host: h, log: log, config: cfg, ring: ring, incidents: incident.NewLog(h.Now, log), reloading: make(chan struct{}, 1)}
 	s.configured = func() (*config.Relay, error) { return config.Load(h, cfg.Dir) }
 	s.migrations = slices.Concat(migrations, more)
+	s.jobs = newJobs()
 	s.engine = kv.NewEngine(kv.Config{
 		Host: h, Ring: ring, Incidents: s.incidents, Log: log, Metrics: metrics, Frugal: metrics == nil,
 		Data: cfg.Paths.Data, Ledger: cfg.Paths.Ledger, MinFree: cfg.Storage.MinFree, Life: s.life, Holds: s.holdsOn, Migrations: s.migrations,
@@ -83,6 +90,7 @@ func lockStorage(h host.Host, cfg *config.Relay, log *slog.Logger, metrics prome
 	s := newStorage(h, cfg, ring, log, metrics, more...)
 	s.lock = lock
 	for _, step := range []func() error{
+		s.engine.FinishRepairs, s.requireOwnKeyring,
 		s.admitStores, s.noticeWipe, s.finishRestore, s.findFinal, s.openLocal, s.openAudit, s.openDecisions, s.finishRemovals,
 	} {
 		if err := step(); err != nil {
@@ -93,6 +101,7 @@ func lockStorage(h host.Host, cfg *config.Relay, log *slog.Logger, metrics prome
 }
 
 func (s *storage) close() error {
+	s.jobs.close()
 	err := s.engine.Close()
 	if s.lock != nil {
 		err = errors.Join(err, s.lock.Close())

@@ -36,7 +36,7 @@ func newPlan(cfg Config, name string, c config.Collection, peers []string) (*pla
 	c.Name, c.Owned = name, rules.Settings().Owned
 	p := &plan{
 		Collection: c, rules: rules, self: cfg.Domain,
-		seals: cfg.Ring.MAC("seals " + name), owners: map[string]conflict.OwnerID{},
+		seals: sealsOf(cfg.Ring, name), owners: map[string]conflict.OwnerID{},
 	}
 	members := slices.Compact(slices.Sorted(slices.Values(slices.Concat(c.Writers, c.Readers))))
 	if !slices.Contains(members, p.self) {
@@ -107,6 +107,8 @@ func (p *plan) sends(member string, e conflict.Entry) bool {
 func (p *plan) takes(member string, e conflict.Entry) bool {
 	return p.couldWrite(member, e) || p.sealed(e)
 }
+
+func sealsOf(ring *keys.Ring, collection string) *keys.MAC { return ring.MAC("seals " + collection) }
 
 func (p *plan) seal(e conflict.Entry) keys.Sum {
 	var buf [128]byte

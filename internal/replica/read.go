@@ -101,13 +101,15 @@ func (s *Set) Changes(ctx context.Context, req *apiv1.ChangesRequest) (*apiv1.Ch
 	}
 	timeout := time.After(wait)
 	for waiting := wait > 0; ; {
-		changed := c.store.Changed()
+		changed, replanned := c.store.Changed(), c.replanned.Next()
 		page, err := c.changes(ctx, p, after, pageOf(req.GetMaxChanges()))
 		if err != nil || len(page.GetChanges()) > 0 || !waiting {
 			return page, err
 		}
 		select {
 		case <-changed:
+		case <-replanned:
+			waiting = !c.removed.Load() // It may have a successor, which gets the changes.
 		case <-timeout:
 			waiting = false
 		case <-s.life.Done():

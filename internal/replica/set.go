@@ -97,23 +97,10 @@ func (s *Set) Configure(collections map[string]config.Collection, peers []string
 func (s *Set) prepare(p *plan) error {
 	c := s.find(p.Name)
 	if c == nil {
-		store, ledger, err := s.cfg.Open(p.Name)
-		if err != nil {
-			return fmt.Errorf("open collection %s: %w", p.Name, err)
+		var err error
+		if c, err = s.open(p.Name, nil); err != nil {
+			return err
 		}
-		c = newCollection(&s.cfg, p.Name, store, ledger)
-		if !s.enter() {
-			return errClosed()
-		}
-		var life context.Context
-		life, c.stopKeeper = context.WithCancel(s.life)
-		s.mu.Lock()
-		s.collections[p.Name] = c
-		s.mu.Unlock()
-		go func() {
-			defer s.running.Done()
-			c.keep(life)
-		}()
 	}
 	if p.equal(c.plan()) {
 		return nil
@@ -138,6 +125,49 @@ func (s *Set) Expire(report func(name string, more bool, err error)) {
 			report(c.name, more, err)
 		}
 	}
+}
+
+// open puts a collection in the set under p, which may be nil, and starts its keeper.
+func (s *Set) open(name string, p *plan) (*collection, error) {
+	store, ledger, err := s.cfg.Open(name)
+	if err != nil {
+		return nil, fmt.Errorf("open collection %s: %w", name, err)
+	}
+	c := newCollection(&s.cfg, name, store, ledger)
+	if c.current.Store(p); !s.enter() {
+		return nil, errClosed()
+	}
+	var life context.Context
+	life, c.stopKeeper = context.WithCancel(s.life)
+	s.mu.Lock()
+	s.collections[name] = c
+	s.mu.Unlock()
+	go func() {
+		defer s.running.Done()
+		c.keep(life)
+	}()
+	return c, nil
+}
+
+// Renew opens a collection anew, once its store or its ledger's has been repaired.
+// The damaged one must go on refusing the calls that are still under way.
+func (s *Set) Renew(name string) error {
+	s.configuring <- struct{}{}
+	defer func() { <-s.configuring }()
+	old := s.find(name)
+	if old == nil {
+		return nil
+	}
+	c, err := s.open(name, old.plan())
+	if err != nil {
+		return err
+	}
+	old.removed.Store(true)
+	old.adopt(s.life, nil)
+	old.stopKeeper()
+	s.reconfigured.Notify()
+	c.report(s.life, c.reviewRecovery(s.life))
+	return nil
 }
 
 // Close ends replication and the calls that are waiting, and waits for the

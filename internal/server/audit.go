@@ -79,7 +79,7 @@ func describe(actor, method string, request proto.Message) (_ audit.Event, acts 
 }
 
 var (
-	looking = regexp.MustCompile(`^(Status|Get|List|Peek|Check|Verify)`)
+	looking = regexp.MustCompile(`^(Status|Await|Get|List|Peek|Check|Verify)`)
 	// plainName is what a collection, a tenant, a store or a keyword looks like.
 	plainName = regexp.MustCompile(`^[a-z0-9*][a-z0-9._/*-]{0,299}$`)
 

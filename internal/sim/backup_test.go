@@ -143,7 +143,7 @@ func TestRestoreKeepsDeletionsThatOnlyTheOldDataHas(t *testing.T) {
 			_, restoreErr := a.restore(sourceOf(file), true)
 			_, rebuildErr := node.RebuildLedger(context.Background(), a.Host(), Dir, a.Options.Log)
 			for _, err := range []error{restoreErr, rebuildErr} {
-				mentions(w, []string{fmt.Sprint(err)}, "move "+Dir+"/"+ledger+" aside")
+				mentions(w, []string{fmt.Sprint(err)}, "fedrelay store repair "+ledger)
 			}
 			a.Remove(ledger)
 		},

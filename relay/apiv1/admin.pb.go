@@ -115,18 +115,21 @@ var File_fedrelay_v1_admin_proto protoreflect.FileDescriptor
 
 const file_fedrelay_v1_admin_proto_rawDesc = "" +
 	"\n" +
-	"\x17fedrelay/v1/admin.proto\x12\vfedrelay.v1\x1a\x17fedrelay/v1/audit.proto\x1a\x1dfedrelay/v1/collections.proto\x1a\x18fedrelay/v1/config.proto\x1a\x1bfedrelay/v1/inventory.proto\x1a\x16fedrelay/v1/keys.proto\x1a\x17fedrelay/v1/links.proto\x1a\x1cfedrelay/v1/migrations.proto\x1a\x18fedrelay/v1/queues.proto\x1a\x1bfedrelay/v1/retention.proto\x1a\x18fedrelay/v1/status.proto\x1a\x19fedrelay/v1/tenants.proto\x1a\x17fedrelay/v1/trust.proto\"'\n" +
+	"\x17fedrelay/v1/admin.proto\x12\vfedrelay.v1\x1a\x17fedrelay/v1/audit.proto\x1a\x1dfedrelay/v1/collections.proto\x1a\x18fedrelay/v1/config.proto\x1a\x1bfedrelay/v1/integrity.proto\x1a\x1bfedrelay/v1/inventory.proto\x1a\x16fedrelay/v1/keys.proto\x1a\x17fedrelay/v1/links.proto\x1a\x1cfedrelay/v1/migrations.proto\x1a\x18fedrelay/v1/queues.proto\x1a\x1bfedrelay/v1/retention.proto\x1a\x18fedrelay/v1/status.proto\x1a\x19fedrelay/v1/tenants.proto\x1a\x17fedrelay/v1/trust.proto\"'\n" +
 	"\rBackupRequest\x12\x16\n" +
 	"\x06export\x18\x01 \x01(\bR\x06export\"$\n" +
 	"\x0eBackupResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data2\xb6\x17\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data2\xb2\x19\n" +
 	"\fAdminService\x12A\n" +
 	"\x06Status\x12\x1a.fedrelay.v1.StatusRequest\x1a\x1b.fedrelay.v1.StatusResponse\x12_\n" +
 	"\x10VerifyCollection\x12$.fedrelay.v1.VerifyCollectionRequest\x1a%.fedrelay.v1.VerifyCollectionResponse\x12b\n" +
 	"\x11RecoverCollection\x12%.fedrelay.v1.RecoverCollectionRequest\x1a&.fedrelay.v1.RecoverCollectionResponse\x12C\n" +
 	"\x06Backup\x12\x1a.fedrelay.v1.BackupRequest\x1a\x1b.fedrelay.v1.BackupResponse0\x01\x12J\n" +
 	"\tListAudit\x12\x1d.fedrelay.v1.ListAuditRequest\x1a\x1e.fedrelay.v1.ListAuditResponse\x12P\n" +
-	"\vVerifyAudit\x12\x1f.fedrelay.v1.VerifyAuditRequest\x1a .fedrelay.v1.VerifyAuditResponse\x12D\n" +
+	"\vVerifyAudit\x12\x1f.fedrelay.v1.VerifyAuditRequest\x1a .fedrelay.v1.VerifyAuditResponse\x12P\n" +
+	"\vCheckStores\x12\x1f.fedrelay.v1.CheckStoresRequest\x1a .fedrelay.v1.CheckStoresResponse\x12P\n" +
+	"\vRepairStore\x12\x1f.fedrelay.v1.RepairStoreRequest\x1a .fedrelay.v1.RepairStoreResponse\x12V\n" +
+	"\rAwaitStoreJob\x12!.fedrelay.v1.AwaitStoreJobRequest\x1a\".fedrelay.v1.AwaitStoreJobResponse\x12D\n" +
 	"\aGetPeer\x12\x1b.fedrelay.v1.GetPeerRequest\x1a\x1c.fedrelay.v1.GetPeerResponse\x12J\n" +
 	"\tCheckPeer\x12\x1d.fedrelay.v1.CheckPeerRequest\x1a\x1e.fedrelay.v1.CheckPeerResponse\x12J\n" +
 	"\tRetryPeer\x12\x1d.fedrelay.v1.RetryPeerRequest\x1a\x1e.fedrelay.v1.RetryPeerResponse\x12J\n" +
@@ -183,71 +186,77 @@ var file_fedrelay_v1_admin_proto_goTypes = []any{
 	(*RecoverCollectionRequest)(nil),  // 4: fedrelay.v1.RecoverCollectionRequest
 	(*ListAuditRequest)(nil),          // 5: fedrelay.v1.ListAuditRequest
 	(*VerifyAuditRequest)(nil),        // 6: fedrelay.v1.VerifyAuditRequest
-	(*GetPeerRequest)(nil),            // 7: fedrelay.v1.GetPeerRequest
-	(*CheckPeerRequest)(nil),          // 8: fedrelay.v1.CheckPeerRequest
-	(*RetryPeerRequest)(nil),          // 9: fedrelay.v1.RetryPeerRequest
-	(*PausePeerRequest)(nil),          // 10: fedrelay.v1.PausePeerRequest
-	(*ResumePeerRequest)(nil),         // 11: fedrelay.v1.ResumePeerRequest
-	(*RevokePeerKeyRequest)(nil),      // 12: fedrelay.v1.RevokePeerKeyRequest
-	(*RotateIdentityRequest)(nil),     // 13: fedrelay.v1.RotateIdentityRequest
-	(*RotateMasterKeyRequest)(nil),    // 14: fedrelay.v1.RotateMasterKeyRequest
-	(*ReloadRequest)(nil),             // 15: fedrelay.v1.ReloadRequest
-	(*GetConfigRequest)(nil),          // 16: fedrelay.v1.GetConfigRequest
-	(*PeekQueueRequest)(nil),          // 17: fedrelay.v1.PeekQueueRequest
-	(*PurgeQueueRequest)(nil),         // 18: fedrelay.v1.PurgeQueueRequest
-	(*ListDeadLettersRequest)(nil),    // 19: fedrelay.v1.ListDeadLettersRequest
-	(*ReplayDeadLettersRequest)(nil),  // 20: fedrelay.v1.ReplayDeadLettersRequest
-	(*PurgeDeadLettersRequest)(nil),   // 21: fedrelay.v1.PurgeDeadLettersRequest
-	(*RemovePeerRequest)(nil),         // 22: fedrelay.v1.RemovePeerRequest
-	(*GetCollectionRequest)(nil),      // 23: fedrelay.v1.GetCollectionRequest
-	(*RemoveCollectionRequest)(nil),   // 24: fedrelay.v1.RemoveCollectionRequest
-	(*ResolveIncidentRequest)(nil),    // 25: fedrelay.v1.ResolveIncidentRequest
-	(*CompactStoresRequest)(nil),      // 26: fedrelay.v1.CompactStoresRequest
-	(*AddHoldRequest)(nil),            // 27: fedrelay.v1.AddHoldRequest
-	(*ListHoldsRequest)(nil),          // 28: fedrelay.v1.ListHoldsRequest
-	(*ExportHoldRequest)(nil),         // 29: fedrelay.v1.ExportHoldRequest
-	(*ReleaseHoldRequest)(nil),        // 30: fedrelay.v1.ReleaseHoldRequest
-	(*AddTenantRequest)(nil),          // 31: fedrelay.v1.AddTenantRequest
-	(*ListTenantsRequest)(nil),        // 32: fedrelay.v1.ListTenantsRequest
-	(*RotateTenantRequest)(nil),       // 33: fedrelay.v1.RotateTenantRequest
-	(*RevokeTenantRequest)(nil),       // 34: fedrelay.v1.RevokeTenantRequest
-	(*GetInventoryRequest)(nil),       // 35: fedrelay.v1.GetInventoryRequest
-	(*MigrateStoresRequest)(nil),      // 36: fedrelay.v1.MigrateStoresRequest
-	(*StatusResponse)(nil),            // 37: fedrelay.v1.StatusResponse
-	(*VerifyCollectionResponse)(nil),  // 38: fedrelay.v1.VerifyCollectionResponse
-	(*RecoverCollectionResponse)(nil), // 39: fedrelay.v1.RecoverCollectionResponse
-	(*ListAuditResponse)(nil),         // 40: fedrelay.v1.ListAuditResponse
-	(*VerifyAuditResponse)(nil),       // 41: fedrelay.v1.VerifyAuditResponse
-	(*GetPeerResponse)(nil),           // 42: fedrelay.v1.GetPeerResponse
-	(*CheckPeerResponse)(nil),         // 43: fedrelay.v1.CheckPeerResponse
-	(*RetryPeerResponse)(nil),         // 44: fedrelay.v1.RetryPeerResponse
-	(*PausePeerResponse)(nil),         // 45: fedrelay.v1.PausePeerResponse
-	(*ResumePeerResponse)(nil),        // 46: fedrelay.v1.ResumePeerResponse
-	(*RevokePeerKeyResponse)(nil),     // 47: fedrelay.v1.RevokePeerKeyResponse
-	(*RotateIdentityResponse)(nil),    // 48: fedrelay.v1.RotateIdentityResponse
-	(*RotateMasterKeyResponse)(nil),   // 49: fedrelay.v1.RotateMasterKeyResponse
-	(*ReloadResponse)(nil),            // 50: fedrelay.v1.ReloadResponse
-	(*GetConfigResponse)(nil),         // 51: fedrelay.v1.GetConfigResponse
-	(*PeekQueueResponse)(nil),         // 52: fedrelay.v1.PeekQueueResponse
-	(*PurgeQueueResponse)(nil),        // 53: fedrelay.v1.PurgeQueueResponse
-	(*ListDeadLettersResponse)(nil),   // 54: fedrelay.v1.ListDeadLettersResponse
-	(*ReplayDeadLettersResponse)(nil), // 55: fedrelay.v1.ReplayDeadLettersResponse
-	(*PurgeDeadLettersResponse)(nil),  // 56: fedrelay.v1.PurgeDeadLettersResponse
-	(*RemovePeerResponse)(nil),        // 57: fedrelay.v1.RemovePeerResponse
-	(*GetCollectionResponse)(nil),     // 58: fedrelay.v1.GetCollectionResponse
-	(*RemoveCollectionResponse)(nil),  // 59: fedrelay.v1.RemoveCollectionResponse
-	(*ResolveIncidentResponse)(nil),   // 60: fedrelay.v1.ResolveIncidentResponse
-	(*CompactStoresResponse)(nil),     // 61: fedrelay.v1.CompactStoresResponse
-	(*AddHoldResponse)(nil),           // 62: fedrelay.v1.AddHoldResponse
-	(*ListHoldsResponse)(nil),         // 63: fedrelay.v1.ListHoldsResponse
-	(*ExportHoldResponse)(nil),        // 64: fedrelay.v1.ExportHoldResponse
-	(*ReleaseHoldResponse)(nil),       // 65: fedrelay.v1.ReleaseHoldResponse
-	(*AddTenantResponse)(nil),         // 66: fedrelay.v1.AddTenantResponse
-	(*ListTenantsResponse)(nil),       // 67: fedrelay.v1.ListTenantsResponse
-	(*RotateTenantResponse)(nil),      // 68: fedrelay.v1.RotateTenantResponse
-	(*RevokeTenantResponse)(nil),      // 69: fedrelay.v1.RevokeTenantResponse
-	(*GetInventoryResponse)(nil),      // 70: fedrelay.v1.GetInventoryResponse
-	(*MigrateStoresResponse)(nil),     // 71: fedrelay.v1.MigrateStoresResponse
+	(*CheckStoresRequest)(nil),        // 7: fedrelay.v1.CheckStoresRequest
+	(*RepairStoreRequest)(nil),        // 8: fedrelay.v1.RepairStoreRequest
+	(*AwaitStoreJobRequest)(nil),      // 9: fedrelay.v1.AwaitStoreJobRequest
+	(*GetPeerRequest)(nil),            // 10: fedrelay.v1.GetPeerRequest
+	(*CheckPeerRequest)(nil),          // 11: fedrelay.v1.CheckPeerRequest
+	(*RetryPeerRequest)(nil),          // 12: fedrelay.v1.RetryPeerRequest
+	(*PausePeerRequest)(nil),          // 13: fedrelay.v1.PausePeerRequest
+	(*ResumePeerRequest)(nil),         // 14: fedrelay.v1.ResumePeerRequest
+	(*RevokePeerKeyRequest)(nil),      // 15: fedrelay.v1.RevokePeerKeyRequest
+	(*RotateIdentityRequest)(nil),     // 16: fedrelay.v1.RotateIdentityRequest
+	(*RotateMasterKeyRequest)(nil),    // 17: fedrelay.v1.RotateMasterKeyRequest
+	(*ReloadRequest)(nil),             // 18: fedrelay.v1.ReloadRequest
+	(*GetConfigRequest)(nil),          // 19: fedrelay.v1.GetConfigRequest
+	(*PeekQueueRequest)(nil),          // 20: fedrelay.v1.PeekQueueRequest
+	(*PurgeQueueRequest)(nil),         // 21: fedrelay.v1.PurgeQueueRequest
+	(*ListDeadLettersRequest)(nil),    // 22: fedrelay.v1.ListDeadLettersRequest
+	(*ReplayDeadLettersRequest)(nil),  // 23: fedrelay.v1.ReplayDeadLettersRequest
+	(*PurgeDeadLettersRequest)(nil),   // 24: fedrelay.v1.PurgeDeadLettersRequest
+	(*RemovePeerRequest)(nil),         // 25: fedrelay.v1.RemovePeerRequest
+	(*GetCollectionRequest)(nil),      // 26: fedrelay.v1.GetCollectionRequest
+	(*RemoveCollectionRequest)(nil),   // 27: fedrelay.v1.RemoveCollectionRequest
+	(*ResolveIncidentRequest)(nil),    // 28: fedrelay.v1.ResolveIncidentRequest
+	(*CompactStoresRequest)(nil),      // 29: fedrelay.v1.CompactStoresRequest
+	(*AddHoldRequest)(nil),            // 30: fedrelay.v1.AddHoldRequest
+	(*ListHoldsRequest)(nil),          // 31: fedrelay.v1.ListHoldsRequest
+	(*ExportHoldRequest)(nil),         // 32: fedrelay.v1.ExportHoldRequest
+	(*ReleaseHoldRequest)(nil),        // 33: fedrelay.v1.ReleaseHoldRequest
+	(*AddTenantRequest)(nil),          // 34: fedrelay.v1.AddTenantRequest
+	(*ListTenantsRequest)(nil),        // 35: fedrelay.v1.ListTenantsRequest
+	(*RotateTenantRequest)(nil),       // 36: fedrelay.v1.RotateTenantRequest
+	(*RevokeTenantRequest)(nil),       // 37: fedrelay.v1.RevokeTenantRequest
+	(*GetInventoryRequest)(nil),       // 38: fedrelay.v1.GetInventoryRequest
+	(*MigrateStoresRequest)(nil),      // 39: fedrelay.v1.MigrateStoresRequest
+	(*StatusResponse)(nil),            // 40: fedrelay.v1.StatusResponse
+	(*VerifyCollectionResponse)(nil),  // 41: fedrelay.v1.VerifyCollectionResponse
+	(*RecoverCollectionResponse)(nil), // 42: fedrelay.v1.RecoverCollectionResponse
+	(*ListAuditResponse)(nil),         // 43: fedrelay.v1.ListAuditResponse
+	(*VerifyAuditResponse)(nil),       // 44: fedrelay.v1.VerifyAuditResponse
+	(*CheckStoresResponse)(nil),       // 45: fedrelay.v1.CheckStoresResponse
+	(*RepairStoreResponse)(nil),       // 46: fedrelay.v1.RepairStoreResponse
+	(*AwaitStoreJobResponse)(nil),     // 47: fedrelay.v1.AwaitStoreJobResponse
+	(*GetPeerResponse)(nil),           // 48: fedrelay.v1.GetPeerResponse
+	(*CheckPeerResponse)(nil),         // 49: fedrelay.v1.CheckPeerResponse
+	(*RetryPeerResponse)(nil),         // 50: fedrelay.v1.RetryPeerResponse
+	(*PausePeerResponse)(nil),         // 51: fedrelay.v1.PausePeerResponse
+	(*ResumePeerResponse)(nil),        // 52: fedrelay.v1.ResumePeerResponse
+	(*RevokePeerKeyResponse)(nil),     // 53: fedrelay.v1.RevokePeerKeyResponse
+	(*RotateIdentityResponse)(nil),    // 54: fedrelay.v1.RotateIdentityResponse
+	(*RotateMasterKeyResponse)(nil),   // 55: fedrelay.v1.RotateMasterKeyResponse
+	(*ReloadResponse)(nil),            // 56: fedrelay.v1.ReloadResponse
+	(*GetConfigResponse)(nil),         // 57: fedrelay.v1.GetConfigResponse
+	(*PeekQueueResponse)(nil),         // 58: fedrelay.v1.PeekQueueResponse
+	(*PurgeQueueResponse)(nil),        // 59: fedrelay.v1.PurgeQueueResponse
+	(*ListDeadLettersResponse)(nil),   // 60: fedrelay.v1.ListDeadLettersResponse
+	(*ReplayDeadLettersResponse)(nil), // 61: fedrelay.v1.ReplayDeadLettersResponse
+	(*PurgeDeadLettersResponse)(nil),  // 62: fedrelay.v1.PurgeDeadLettersResponse
+	(*RemovePeerResponse)(nil),        // 63: fedrelay.v1.RemovePeerResponse
+	(*GetCollectionResponse)(nil),     // 64: fedrelay.v1.GetCollectionResponse
+	(*RemoveCollectionResponse)(nil),  // 65: fedrelay.v1.RemoveCollectionResponse
+	(*ResolveIncidentResponse)(nil),   // 66: fedrelay.v1.ResolveIncidentResponse
+	(*CompactStoresResponse)(nil),     // 67: fedrelay.v1.CompactStoresResponse
+	(*AddHoldResponse)(nil),           // 68: fedrelay.v1.AddHoldResponse
+	(*ListHoldsResponse)(nil),         // 69: fedrelay.v1.ListHoldsResponse
+	(*ExportHoldResponse)(nil),        // 70: fedrelay.v1.ExportHoldResponse
+	(*ReleaseHoldResponse)(nil),       // 71: fedrelay.v1.ReleaseHoldResponse
+	(*AddTenantResponse)(nil),         // 72: fedrelay.v1.AddTenantResponse
+	(*ListTenantsResponse)(nil),       // 73: fedrelay.v1.ListTenantsResponse
+	(*RotateTenantResponse)(nil),      // 74: fedrelay.v1.RotateTenantResponse
+	(*RevokeTenantResponse)(nil),      // 75: fedrelay.v1.RevokeTenantResponse
+	(*GetInventoryResponse)(nil),      // 76: fedrelay.v1.GetInventoryResponse
+	(*MigrateStoresResponse)(nil),     // 77: fedrelay.v1.MigrateStoresResponse
 }
 var file_fedrelay_v1_admin_proto_depIdxs = []int32{
 	2,  // 0: fedrelay.v1.AdminService.Status:input_type -> fedrelay.v1.StatusRequest
@@ -256,74 +265,80 @@ var file_fedrelay_v1_admin_proto_depIdxs = []int32{
 	0,  // 3: fedrelay.v1.AdminService.Backup:input_type -> fedrelay.v1.BackupRequest
 	5,  // 4: fedrelay.v1.AdminService.ListAudit:input_type -> fedrelay.v1.ListAuditRequest
 	6,  // 5: fedrelay.v1.AdminService.VerifyAudit:input_type -> fedrelay.v1.VerifyAuditRequest
-	7,  // 6: fedrelay.v1.AdminService.GetPeer:input_type -> fedrelay.v1.GetPeerRequest
-	8,  // 7: fedrelay.v1.AdminService.CheckPeer:input_type -> fedrelay.v1.CheckPeerRequest
-	9,  // 8: fedrelay.v1.AdminService.RetryPeer:input_type -> fedrelay.v1.RetryPeerRequest
-	10, // 9: fedrelay.v1.AdminService.PausePeer:input_type -> fedrelay.v1.PausePeerRequest
-	11, // 10: fedrelay.v1.AdminService.ResumePeer:input_type -> fedrelay.v1.ResumePeerRequest
-	12, // 11: fedrelay.v1.AdminService.RevokePeerKey:input_type -> fedrelay.v1.RevokePeerKeyRequest
-	13, // 12: fedrelay.v1.AdminService.RotateIdentity:input_type -> fedrelay.v1.RotateIdentityRequest
-	14, // 13: fedrelay.v1.AdminService.RotateMasterKey:input_type -> fedrelay.v1.RotateMasterKeyRequest
-	15, // 14: fedrelay.v1.AdminService.Reload:input_type -> fedrelay.v1.ReloadRequest
-	16, // 15: fedrelay.v1.AdminService.GetConfig:input_type -> fedrelay.v1.GetConfigRequest
-	17, // 16: fedrelay.v1.AdminService.PeekQueue:input_type -> fedrelay.v1.PeekQueueRequest
-	18, // 17: fedrelay.v1.AdminService.PurgeQueue:input_type -> fedrelay.v1.PurgeQueueRequest
-	19, // 18: fedrelay.v1.AdminService.ListDeadLetters:input_type -> fedrelay.v1.ListDeadLettersRequest
-	20, // 19: fedrelay.v1.AdminService.ReplayDeadLetters:input_type -> fedrelay.v1.ReplayDeadLettersRequest
-	21, // 20: fedrelay.v1.AdminService.PurgeDeadLetters:input_type -> fedrelay.v1.PurgeDeadLettersRequest
-	22, // 21: fedrelay.v1.AdminService.RemovePeer:input_type -> fedrelay.v1.RemovePeerRequest
-	23, // 22: fedrelay.v1.AdminService.GetCollection:input_type -> fedrelay.v1.GetCollectionRequest
-	24, // 23: fedrelay.v1.AdminService.RemoveCollection:input_type -> fedrelay.v1.RemoveCollectionRequest
-	25, // 24: fedrelay.v1.AdminService.ResolveIncident:input_type -> fedrelay.v1.ResolveIncidentRequest
-	26, // 25: fedrelay.v1.AdminService.CompactStores:input_type -> fedrelay.v1.CompactStoresRequest
-	27, // 26: fedrelay.v1.AdminService.AddHold:input_type -> fedrelay.v1.AddHoldRequest
-	28, // 27: fedrelay.v1.AdminService.ListHolds:input_type -> fedrelay.v1.ListHoldsRequest
-	29, // 28: fedrelay.v1.AdminService.ExportHold:input_type -> fedrelay.v1.ExportHoldRequest
-	30, // 29: fedrelay.v1.AdminService.ReleaseHold:input_type -> fedrelay.v1.ReleaseHoldRequest
-	31, // 30: fedrelay.v1.AdminService.AddTenant:input_type -> fedrelay.v1.AddTenantRequest
-	32, // 31: fedrelay.v1.AdminService.ListTenants:input_type -> fedrelay.v1.ListTenantsRequest
-	33, // 32: fedrelay.v1.AdminService.RotateTenant:input_type -> fedrelay.v1.RotateTenantRequest
-	34, // 33: fedrelay.v1.AdminService.RevokeTenant:input_type -> fedrelay.v1.RevokeTenantRequest
-	35, // 34: fedrelay.v1.AdminService.GetInventory:input_type -> fedrelay.v1.GetInventoryRequest
-	36, // 35: fedrelay.v1.AdminService.MigrateStores:input_type -> fedrelay.v1.MigrateStoresRequest
-	37, // 36: fedrelay.v1.AdminService.Status:output_type -> fedrelay.v1.StatusResponse
-	38, // 37: fedrelay.v1.AdminService.VerifyCollection:output_type -> fedrelay.v1.VerifyCollectionResponse
-	39, // 38: fedrelay.v1.AdminService.RecoverCollection:output_type -> fedrelay.v1.RecoverCollectionResponse
-	1,  // 39: fedrelay.v1.AdminService.Backup:output_type -> fedrelay.v1.BackupResponse
-	40, // 40: fedrelay.v1.AdminService.ListAudit:output_type -> fedrelay.v1.ListAuditResponse
-	41, // 41: fedrelay.v1.AdminService.VerifyAudit:output_type -> fedrelay.v1.VerifyAuditResponse
-	42, // 42: fedrelay.v1.AdminService.GetPeer:output_type -> fedrelay.v1.GetPeerResponse
-	43, // 43: fedrelay.v1.AdminService.CheckPeer:output_type -> fedrelay.v1.CheckPeerResponse
-	44, // 44: fedrelay.v1.AdminService.RetryPeer:output_type -> fedrelay.v1.RetryPeerResponse
-	45, // 45: fedrelay.v1.AdminService.PausePeer:output_type -> fedrelay.v1.PausePeerResponse
-	46, // 46: fedrelay.v1.AdminService.ResumePeer:output_type -> fedrelay.v1.ResumePeerResponse
-	47, // 47: fedrelay.v1.AdminService.RevokePeerKey:output_type -> fedrelay.v1.RevokePeerKeyResponse
-	48, // 48: fedrelay.v1.AdminService.RotateIdentity:output_type -> fedrelay.v1.RotateIdentityResponse
-	49, // 49: fedrelay.v1.AdminService.RotateMasterKey:output_type -> fedrelay.v1.RotateMasterKeyResponse
-	50, // 50: fedrelay.v1.AdminService.Reload:output_type -> fedrelay.v1.ReloadResponse
-	51, // 51: fedrelay.v1.AdminService.GetConfig:output_type -> fedrelay.v1.GetConfigResponse
-	52, // 52: fedrelay.v1.AdminService.PeekQueue:output_type -> fedrelay.v1.PeekQueueResponse
-	53, // 53: fedrelay.v1.AdminService.PurgeQueue:output_type -> fedrelay.v1.PurgeQueueResponse
-	54, // 54: fedrelay.v1.AdminService.ListDeadLetters:output_type -> fedrelay.v1.ListDeadLettersResponse
-	55, // 55: fedrelay.v1.AdminService.ReplayDeadLetters:output_type -> fedrelay.v1.ReplayDeadLettersResponse
-	56, // 56: fedrelay.v1.AdminService.PurgeDeadLetters:output_type -> fedrelay.v1.PurgeDeadLettersResponse
-	57, // 57: fedrelay.v1.AdminService.RemovePeer:output_type -> fedrelay.v1.RemovePeerResponse
-	58, // 58: fedrelay.v1.AdminService.GetCollection:output_type -> fedrelay.v1.GetCollectionResponse
-	59, // 59: fedrelay.v1.AdminService.RemoveCollection:output_type -> fedrelay.v1.RemoveCollectionResponse
-	60, // 60: fedrelay.v1.AdminService.ResolveIncident:output_type -> fedrelay.v1.ResolveIncidentResponse
-	61, // 61: fedrelay.v1.AdminService.CompactStores:output_type -> fedrelay.v1.CompactStoresResponse
-	62, // 62: fedrelay.v1.AdminService.AddHold:output_type -> fedrelay.v1.AddHoldResponse
-	63, // 63: fedrelay.v1.AdminService.ListHolds:output_type -> fedrelay.v1.ListHoldsResponse
-	64, // 64: fedrelay.v1.AdminService.ExportHold:output_type -> fedrelay.v1.ExportHoldResponse
-	65, // 65: fedrelay.v1.AdminService.ReleaseHold:output_type -> fedrelay.v1.ReleaseHoldResponse
-	66, // 66: fedrelay.v1.AdminService.AddTenant:output_type -> fedrelay.v1.AddTenantResponse
-	67, // 67: fedrelay.v1.AdminService.ListTenants:output_type -> fedrelay.v1.ListTenantsResponse
-	68, // 68: fedrelay.v1.AdminService.RotateTenant:output_type -> fedrelay.v1.RotateTenantResponse
-	69, // 69: fedrelay.v1.AdminService.RevokeTenant:output_type -> fedrelay.v1.RevokeTenantResponse
-	70, // 70: fedrelay.v1.AdminService.GetInventory:output_type -> fedrelay.v1.GetInventoryResponse
-	71, // 71: fedrelay.v1.AdminService.MigrateStores:output_type -> fedrelay.v1.MigrateStoresResponse
-	36, // [36:72] is the sub-list for method output_type
-	0,  // [0:36] is the sub-list for method input_type
+	7,  // 6: fedrelay.v1.AdminService.CheckStores:input_type -> fedrelay.v1.CheckStoresRequest
+	8,  // 7: fedrelay.v1.AdminService.RepairStore:input_type -> fedrelay.v1.RepairStoreRequest
+	9,  // 8: fedrelay.v1.AdminService.AwaitStoreJob:input_type -> fedrelay.v1.AwaitStoreJobRequest
+	10, // 9: fedrelay.v1.AdminService.GetPeer:input_type -> fedrelay.v1.GetPeerRequest
+	11, // 10: fedrelay.v1.AdminService.CheckPeer:input_type -> fedrelay.v1.CheckPeerRequest
+	12, // 11: fedrelay.v1.AdminService.RetryPeer:input_type -> fedrelay.v1.RetryPeerRequest
+	13, // 12: fedrelay.v1.AdminService.PausePeer:input_type -> fedrelay.v1.PausePeerRequest
+	14, // 13: fedrelay.v1.AdminService.ResumePeer:input_type -> fedrelay.v1.ResumePeerRequest
+	15, // 14: fedrelay.v1.AdminService.RevokePeerKey:input_type -> fedrelay.v1.RevokePeerKeyRequest
+	16, // 15: fedrelay.v1.AdminService.RotateIdentity:input_type -> fedrelay.v1.RotateIdentityRequest
+	17, // 16: fedrelay.v1.AdminService.RotateMasterKey:input_type -> fedrelay.v1.RotateMasterKeyRequest
+	18, // 17: fedrelay.v1.AdminService.Reload:input_type -> fedrelay.v1.ReloadRequest
+	19, // 18: fedrelay.v1.AdminService.GetConfig:input_type -> fedrelay.v1.GetConfigRequest
+	20, // 19: fedrelay.v1.AdminService.PeekQueue:input_type -> fedrelay.v1.PeekQueueRequest
+	21, // 20: fedrelay.v1.AdminService.PurgeQueue:input_type -> fedrelay.v1.PurgeQueueRequest
+	22, // 21: fedrelay.v1.AdminService.ListDeadLetters:input_type -> fedrelay.v1.ListDeadLettersRequest
+	23, // 22: fedrelay.v1.AdminService.ReplayDeadLetters:input_type -> fedrelay.v1.ReplayDeadLettersRequest
+	24, // 23: fedrelay.v1.AdminService.PurgeDeadLetters:input_type -> fedrelay.v1.PurgeDeadLettersRequest
+	25, // 24: fedrelay.v1.AdminService.RemovePeer:input_type -> fedrelay.v1.RemovePeerRequest
+	26, // 25: fedrelay.v1.AdminService.GetCollection:input_type -> fedrelay.v1.GetCollectionRequest
+	27, // 26: fedrelay.v1.AdminService.RemoveCollection:input_type -> fedrelay.v1.RemoveCollectionRequest
+	28, // 27: fedrelay.v1.AdminService.ResolveIncident:input_type -> fedrelay.v1.ResolveIncidentRequest
+	29, // 28: fedrelay.v1.AdminService.CompactStores:input_type -> fedrelay.v1.CompactStoresRequest
+	30, // 29: fedrelay.v1.AdminService.AddHold:input_type -> fedrelay.v1.AddHoldRequest
+	31, // 30: fedrelay.v1.AdminService.ListHolds:input_type -> fedrelay.v1.ListHoldsRequest
+	32, // 31: fedrelay.v1.AdminService.ExportHold:input_type -> fedrelay.v1.ExportHoldRequest
+	33, // 32: fedrelay.v1.AdminService.ReleaseHold:input_type -> fedrelay.v1.ReleaseHoldRequest
+	34, // 33: fedrelay.v1.AdminService.AddTenant:input_type -> fedrelay.v1.AddTenantRequest
+	35, // 34: fedrelay.v1.AdminService.ListTenants:input_type -> fedrelay.v1.ListTenantsRequest
+	36, // 35: fedrelay.v1.AdminService.RotateTenant:input_type -> fedrelay.v1.RotateTenantRequest
+	37, // 36: fedrelay.v1.AdminService.RevokeTenant:input_type -> fedrelay.v1.RevokeTenantRequest
+	38, // 37: fedrelay.v1.AdminService.GetInventory:input_type -> fedrelay.v1.GetInventoryRequest
+	39, // 38: fedrelay.v1.AdminService.MigrateStores:input_type -> fedrelay.v1.MigrateStoresRequest
+	40, // 39: fedrelay.v1.AdminService.Status:output_type -> fedrelay.v1.StatusResponse
+	41, // 40: fedrelay.v1.AdminService.VerifyCollection:output_type -> fedrelay.v1.VerifyCollectionResponse
+	42, // 41: fedrelay.v1.AdminService.RecoverCollection:output_type -> fedrelay.v1.RecoverCollectionResponse
+	1,  // 42: fedrelay.v1.AdminService.Backup:output_type -> fedrelay.v1.BackupResponse
+	43, // 43: fedrelay.v1.AdminService.ListAudit:output_type -> fedrelay.v1.ListAuditResponse
+	44, // 44: fedrelay.v1.AdminService.VerifyAudit:output_type -> fedrelay.v1.VerifyAuditResponse
+	45, // 45: fedrelay.v1.AdminService.CheckStores:output_type -> fedrelay.v1.CheckStoresResponse
+	46, // 46: fedrelay.v1.AdminService.RepairStore:output_type -> fedrelay.v1.RepairStoreResponse
+	47, // 47: fedrelay.v1.AdminService.AwaitStoreJob:output_type -> fedrelay.v1.AwaitStoreJobResponse
+	48, // 48: fedrelay.v1.AdminService.GetPeer:output_type -> fedrelay.v1.GetPeerResponse
+	49, // 49: fedrelay.v1.AdminService.CheckPeer:output_type -> fedrelay.v1.CheckPeerResponse
+	50, // 50: fedrelay.v1.AdminService.RetryPeer:output_type -> fedrelay.v1.RetryPeerResponse
+	51, // 51: fedrelay.v1.AdminService.PausePeer:output_type -> fedrelay.v1.PausePeerResponse
+	52, // 52: fedrelay.v1.AdminService.ResumePeer:output_type -> fedrelay.v1.ResumePeerResponse
+	53, // 53: fedrelay.v1.AdminService.RevokePeerKey:output_type -> fedrelay.v1.RevokePeerKeyResponse
+	54, // 54: fedrelay.v1.AdminService.RotateIdentity:output_type -> fedrelay.v1.RotateIdentityResponse
+	55, // 55: fedrelay.v1.AdminService.RotateMasterKey:output_type -> fedrelay.v1.RotateMasterKeyResponse
+	56, // 56: fedrelay.v1.AdminService.Reload:output_type -> fedrelay.v1.ReloadResponse
+	57, // 57: fedrelay.v1.AdminService.GetConfig:output_type -> fedrelay.v1.GetConfigResponse
+	58, // 58: fedrelay.v1.AdminService.PeekQueue:output_type -> fedrelay.v1.PeekQueueResponse
+	59, // 59: fedrelay.v1.AdminService.PurgeQueue:output_type -> fedrelay.v1.PurgeQueueResponse
+	60, // 60: fedrelay.v1.AdminService.ListDeadLetters:output_type -> fedrelay.v1.ListDeadLettersResponse
+	61, // 61: fedrelay.v1.AdminService.ReplayDeadLetters:output_type -> fedrelay.v1.ReplayDeadLettersResponse
+	62, // 62: fedrelay.v1.AdminService.PurgeDeadLetters:output_type -> fedrelay.v1.PurgeDeadLettersResponse
+	63, // 63: fedrelay.v1.AdminService.RemovePeer:output_type -> fedrelay.v1.RemovePeerResponse
+	64, // 64: fedrelay.v1.AdminService.GetCollection:output_type -> fedrelay.v1.GetCollectionResponse
+	65, // 65: fedrelay.v1.AdminService.RemoveCollection:output_type -> fedrelay.v1.RemoveCollectionResponse
+	66, // 66: fedrelay.v1.AdminService.ResolveIncident:output_type -> fedrelay.v1.ResolveIncidentResponse
+	67, // 67: fedrelay.v1.AdminService.CompactStores:output_type -> fedrelay.v1.CompactStoresResponse
+	68, // 68: fedrelay.v1.AdminService.AddHold:output_type -> fedrelay.v1.AddHoldResponse
+	69, // 69: fedrelay.v1.AdminService.ListHolds:output_type -> fedrelay.v1.ListHoldsResponse
+	70, // 70: fedrelay.v1.AdminService.ExportHold:output_type -> fedrelay.v1.ExportHoldResponse
+	71, // 71: fedrelay.v1.AdminService.ReleaseHold:output_type -> fedrelay.v1.ReleaseHoldResponse
+	72, // 72: fedrelay.v1.AdminService.AddTenant:output_type -> fedrelay.v1.AddTenantResponse
+	73, // 73: fedrelay.v1.AdminService.ListTenants:output_type -> fedrelay.v1.ListTenantsResponse
+	74, // 74: fedrelay.v1.AdminService.RotateTenant:output_type -> fedrelay.v1.RotateTenantResponse
+	75, // 75: fedrelay.v1.AdminService.RevokeTenant:output_type -> fedrelay.v1.RevokeTenantResponse
+	76, // 76: fedrelay.v1.AdminService.GetInventory:output_type -> fedrelay.v1.GetInventoryResponse
+	77, // 77: fedrelay.v1.AdminService.MigrateStores:output_type -> fedrelay.v1.MigrateStoresResponse
+	39, // [39:78] is the sub-list for method output_type
+	0,  // [0:39] is the sub-list for method input_type
 	0,  // [0:0] is the sub-list for extension type_name
 	0,  // [0:0] is the sub-list for extension extendee
 	0,  // [0:0] is the sub-list for field type_name
@@ -337,6 +352,7 @@ func file_fedrelay_v1_admin_proto_init() {
 	file_fedrelay_v1_audit_proto_init()
 	file_fedrelay_v1_collections_proto_init()
 	file_fedrelay_v1_config_proto_init()
+	file_fedrelay_v1_integrity_proto_init()
 	file_fedrelay_v1_inventory_proto_init()
 	file_fedrelay_v1_keys_proto_init()
 	file_fedrelay_v1_links_proto_init()

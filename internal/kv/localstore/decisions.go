@@ -25,8 +25,7 @@ func (d *Decisions) Decisions() (all []decision.Fact, err error) {
 	}
 	err = d.kv.View(func(tx *kv.Tx) error {
 		for _, value := range tx.Scan(kv.Key(decisionTable), kv.PrefixEnd(kv.Key(decisionTable))) {
-			f := tx.Fields(value)
-			all = append(all, decision.Fact{Kind: decision.Kind(f.Text()), Subject: f.Text(), Name: f.Text(), Time: f.Time(), Detail: f.Bytes()})
+			all = append(all, readFact(tx.Fields(value)))
 		}
 		return nil
 	})
@@ -37,12 +36,20 @@ func (d *Decisions) Decisions() (all []decision.Fact, err error) {
 func (d *Decisions) AddDecisions(facts []decision.Fact) error {
 	return d.kv.Update(func(tx *kv.Tx) error {
 		for _, f := range facts {
-			sum := d.names.Sum([]byte(f.Kind), []byte(f.Subject), []byte(f.Name))
-			key := append(kv.Key(decisionTable), sum[:]...)
+			key := d.key(f)
 			if _, ok := tx.Get(key); !ok {
 				tx.Set(key, kv.Row{}.Text(string(f.Kind)).Text(f.Subject).Text(f.Name).Time(f.Time).Bytes(f.Detail))
 			}
 		}
 		return nil
 	})
+}
+
+func (d *Decisions) key(f decision.Fact) []byte {
+	sum := d.names.Sum([]byte(f.Kind), []byte(f.Subject), []byte(f.Name))
+	return append(kv.Key(decisionTable), sum[:]...)
+}
+
+func readFact(f *kv.Fields) decision.Fact {
+	return decision.Fact{Kind: decision.Kind(f.Text()), Subject: f.Text(), Name: f.Text(), Time: f.Time(), Detail: f.Bytes()}
 }

@@ -25,15 +25,18 @@ func New(s *kv.Store, ring *keys.Ring) *Store { return &Store{s, ring.MAC("local
 func (s *Store) Incidents() (all []incident.Incident, err error) {
 	err = s.kv.View(func(tx *kv.Tx) error {
 		for _, value := range tx.Scan(kv.Key(incidentTable), kv.PrefixEnd(kv.Key(incidentTable))) {
-			f := tx.Fields(value)
-			all = append(all, incident.Incident{
-				ID:     incident.ID{Kind: incident.Kind(f.Text()), Subject: f.Text(), Key: f.Text()},
-				Detail: f.Text(), FirstSeen: f.Time(), LastSeen: f.Time(),
-			})
+			all = append(all, readIncident(tx.Fields(value)))
 		}
 		return nil
 	})
 	return all, err
+}
+
+func readIncident(f *kv.Fields) incident.Incident {
+	return incident.Incident{
+		ID:     incident.ID{Kind: incident.Kind(f.Text()), Subject: f.Text(), Key: f.Text()},
+		Detail: f.Text(), FirstSeen: f.Time(), LastSeen: f.Time(),
+	}
 }
 
 // SaveIncident durably puts in, and removes those named by dropped.
@@ -67,12 +70,15 @@ func (s *Store) key(id incident.ID) []byte {
 func (s *Store) Retry(domain string) (r peers.Retry, err error) {
 	err = s.kv.View(func(tx *kv.Tx) error {
 		if row, ok := tx.Get(s.peerKey(retryTable, domain)); ok {
-			f := tx.Fields(row)
-			r = peers.Retry{Failures: int(f.Int()), Open: f.Bool(), NextAttempt: f.Time(), LastError: f.Text()}
+			r = readRetry(tx.Fields(row))
 		}
 		return nil
 	})
 	return r, err
+}
+
+func readRetry(f *kv.Fields) peers.Retry {
+	return peers.Retry{Failures: int(f.Int()), Open: f.Bool(), NextAttempt: f.Time(), LastError: f.Text()}
 }
 
 // SaveRetry durably stores a link's retry state.

@@ -27,10 +27,7 @@ func (s *Store) Operation(id string, now time.Time) (outcome []byte, err error) 
 // SaveOperation durably remembers the outcome of a call, and forgets the oldest.
 func (s *Store) SaveOperation(id string, now time.Time, outcome []byte) error {
 	return s.kv.Update(func(tx *kv.Tx) error {
-		number := uint64(1)
-		if row, ok := tx.Get(kv.Key(lastNumberRow)); ok {
-			number += tx.Fields(row).Uint()
-		}
+		number := lastNumber(tx) + 1
 		for order, key := range tx.Scan(kv.Key(orderTable), kv.Key(orderTable, number)) {
 			// An id that was used again after its deadline has a later number.
 			if op := readOperation(tx, key); op.number == kv.KeyNumber(order, orderTable, 0) {
@@ -47,6 +44,13 @@ func (s *Store) SaveOperation(id string, now time.Time, outcome []byte) error {
 		tx.Set(kv.Key(lastNumberRow), kv.Row{}.Uint(number))
 		return nil
 	})
+}
+
+func lastNumber(tx *kv.Tx) uint64 {
+	if row, ok := tx.Get(kv.Key(lastNumberRow)); ok {
+		return tx.Fields(row).Uint()
+	}
+	return 0
 }
 
 type operation struct {

@@ -64,11 +64,15 @@ func (b *box) readTotals(f *kv.Fields) {
 
 func (b *box) loadLanes(tx *kv.Tx) {
 	for key, row := range tx.Scan(kv.Key(b.laneTable), kv.PrefixEnd(kv.Key(b.laneTable))) {
-		f := tx.Fields(row)
-		l := &lane{id: kv.KeyNumber(key, b.laneTable, 0), mailbox: f.Text(), messages: f.Int(), oldest: f.Time()}
-		b.shares.load(l, f)
-		b.lanes[l.mailbox], b.byID[l.id] = l, l
+		b.loadLane(tx, key, row)
 	}
+}
+
+func (b *box) loadLane(tx *kv.Tx, key, row []byte) {
+	f := tx.Fields(row)
+	l := &lane{id: kv.KeyNumber(key, b.laneTable, 0), mailbox: f.Text(), messages: f.Int(), oldest: f.Time()}
+	b.shares.load(l, f)
+	b.lanes[l.mailbox], b.byID[l.id] = l, l
 }
 
 // touch has the lane and the totals written at the end of the transaction.

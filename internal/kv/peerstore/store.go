@@ -58,7 +58,7 @@ func Open(h host.Host, ring *keys.Ring, incidents *incident.Log, s *kv.Store) (*
 		leases:    newLeases(),
 		late:      lateIDs{idLog: idLog{table: lateTable}},
 		memos:     memos{limit: maxMemos},
-		hasher:    newHasher(ring.Key("message ids " + s.Subject())),
+		hasher:    hasherOf(ring, s.Subject()),
 	}
 	st.out.shares = shares{}
 	exists, err := s.Exists()
@@ -80,6 +80,10 @@ func Open(h host.Host, ring *keys.Ring, incidents *incident.Log, s *kv.Store) (*
 	}
 	st.synced.Store(st.received)
 	return st, nil
+}
+
+func hasherOf(ring *keys.Ring, subject string) *hasher {
+	return newHasher(ring.Key("message ids " + subject))
 }
 
 // txn is a write transaction.

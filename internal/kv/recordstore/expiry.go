@@ -88,7 +88,10 @@ func (s *summary) peek(tx *kv.Tx) expiry {
 	if !ok {
 		tx.Corrupt(errors.New("its expiry table has a gap"))
 	}
-	f := tx.Fields(b)
+	return decodeExpiry(tx.Fields(b))
+}
+
+func decodeExpiry(f *kv.Fields) expiry {
 	x := expiry{at: f.Time(), operation: f.Bytes(), operationBytes: f.Int()}
 	for f.More() {
 		x.tombstones = append(x.tombstones, f.Uint())

@@ -32,17 +32,23 @@ func (t *transaction) index(held, next conflict.Record, change uint64) {
 	t.tx.Set(t.keyOf(id), p.encode(t.scratch[:0]))
 	t.usage[id.Owner()] = t.Usage(id.Owner()) + replica.Size(next) - replica.Size(held)
 
-	bucket, root := replica.Bucket(id), replica.Range{Owner: id.Owner()}
-	r := root.Part(root.PartOf(bucket))
+	r, part := digestPlace(id)
 	if t.digests[r] == nil {
 		t.digests[r] = new(t.parts(t.tx, r))
 	}
-	digest := &t.digests[r][r.PartOf(bucket)]
+	digest := &t.digests[r][part]
 	digest.Sum.Toggle(replica.Fingerprint(held))
 	digest.Sum.Toggle(p.fingerprint)
 	if len(held) == 0 {
 		digest.Keys++
 	}
+}
+
+// digestPlace returns the stored range that a key is in, and its part of that.
+func digestPlace(id conflict.KeyID) (r replica.Range, part int) {
+	bucket, root := replica.Bucket(id), replica.Range{Owner: id.Owner()}
+	r = root.Part(root.PartOf(bucket))
+	return r, r.PartOf(bucket)
 }
 
 // writeSums writes what index has added up in memory.

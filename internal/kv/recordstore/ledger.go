@@ -18,25 +18,33 @@ type ledgerStore struct {
 
 func (l *ledgerStore) Mark(context.Context) (mark tombstones.Mark, err error) {
 	err = l.kv.View(func(tx *kv.Tx) error {
-		if b, ok := tx.Get(kv.Key(markTable)); ok {
-			f := tx.Fields(b)
-			mark = tombstones.Mark{Epoch: f.Uint(), Change: f.Uint()}
-		}
+		mark = readMark(tx)
 		return nil
 	})
 	return mark, err
+}
+
+func readMark(tx *kv.Tx) (mark tombstones.Mark) {
+	if b, ok := tx.Get(kv.Key(markTable)); ok {
+		f := tx.Fields(b)
+		mark = tombstones.Mark{Epoch: f.Uint(), Change: f.Uint()}
+	}
+	return mark
+}
+
+// tombstoneAt returns the zero Entry if there is none.
+func tombstoneAt(tx *kv.Tx, key []byte) (e conflict.Entry) {
+	if b, ok := tx.Get(key); ok {
+		e = decodeRecord(tx.Fields(b))[0]
+	}
+	return e
 }
 
 func (l *ledgerStore) Record(_ context.Context, page []conflict.Entry, mark tombstones.Mark) error {
 	return l.kv.Update(func(tx *kv.Tx) error {
 		var row kv.Row
 		for _, e := range page {
-			key := named(l.names, tombstoneTable, e.ID[:])
-			var old conflict.Entry
-			if b, ok := tx.Get(key); ok {
-				old = decodeRecord(tx.Fields(b))[0]
-			}
-			if tombstones.Supersedes(e, old) {
+			if key := named(l.names, tombstoneTable, e.ID[:]); tombstones.Supersedes(e, tombstoneAt(tx, key)) {
 				row = encodeRecord(row[:0], conflict.Record{e})
 				tx.Set(key, row)
 			}

@@ -42,7 +42,7 @@ func (o Opener) Open(collection string) (replica.Store, tombstones.Store, error)
 	if err != nil {
 		return nil, nil, err
 	}
-	return &store{kv: records, names: o.Ring.MAC(namesPurpose + " " + subject), now: o.Now}, ledger, nil
+	return &store{kv: records, names: o.names(collection), now: o.Now}, ledger, nil
 }
 
 // OpenLedger opens a collection's ledger, and leaves its records alone.
@@ -52,7 +52,11 @@ func (o Opener) OpenLedger(collection string) (tombstones.Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &ledgerStore{kv: ledger, names: o.Ring.MAC(namesPurpose + " " + subject)}, nil
+	return &ledgerStore{kv: ledger, names: o.names(collection)}, nil
+}
+
+func (o Opener) names(collection string) *keys.MAC {
+	return o.Ring.MAC(namesPurpose + " collections/" + collection)
 }
 
 // store is a [replica.Store].

@@ -95,6 +95,9 @@ func (m *mail) lostWithDisk(msg *message) bool {
 		}
 	}
 	if slices.ContainsFunc(m.undoing(msg.from, from, stored, never), func(fault) bool { return msg.arrived() == never }) {
+		if m.aged(from, never, msg.from, msg.to) < msg.ttl {
+			m.checkAnnounced(msg.from, msg.to, msg, "was lost")
+		}
 		return true
 	}
 	from = msg.firstSent()
@@ -107,7 +110,9 @@ func (m *mail) lostWithDisk(msg *message) bool {
 	}
 	// Each side's knowledge is on its disk, where another rollback can take it.
 	mayHaveExpired := m.aged(from, never, msg.from, msg.to) >= msg.ttl
-	if !mayHaveExpired && !m.wasRolledBack(msg.from, 0, never) && len(m.between(msg.to, 0, never, rolledBack)) == 1 {
+	if !mayHaveExpired && causes[0].store != "" {
+		m.checkAnnounced(msg.to, msg.from, msg, "was lost")
+	} else if !mayHaveExpired && !m.wasRolledBack(msg.from, 0, never) && len(m.between(msg.to, 0, never, rolledBack)) == 1 {
 		for _, in := range []incident{{msg.to, "rollback", "peers/" + msg.from}, {msg.from, "rollback", "peers/" + msg.to}} {
 			if !m.told(in, causes[0].at) {
 				m.report("P2", "silent loss", "%v was lost in the rollback at #%d, and %s has no incident about it", msg, causes[0].at, in.relay)
@@ -137,7 +142,7 @@ func (m *mail) checkSenderNoticed(msg *message) {
 	}
 	// The copy was made some time after To, and before the next call began.
 	f := rollbacks[0]
-	if f.Unfinished || f.To >= from || (f.To > 0 && m.elapsed(f.To, from) == 0) {
+	if f.Unfinished || f.store != "" || f.To >= from || (f.To > 0 && m.elapsed(f.To, from) == 0) {
 		return
 	}
 	ledgerKnows := !f.Ledger && m.marked(msg.from, from, msg.stored())

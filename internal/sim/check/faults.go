@@ -17,6 +17,9 @@ type fault struct {
 	kind  faultKind
 	jump  time.Duration
 	Rollback
+	// store is set for damage, which lasts until a later moment.
+	store string
+	until Moment
 }
 
 type faultKind int
@@ -28,6 +31,7 @@ const (
 	rolledBack
 	filled
 	freed
+	damaged
 )
 
 // Rollback is an old copy put in place of a stopped relay's data.
@@ -73,7 +77,7 @@ func (h *History) RolledBack(relay string, r Rollback) {
 // between returns a relay's faults of some kinds from one moment to another.
 func (h *History) between(relay string, from, to Moment, kinds ...faultKind) (found []fault) {
 	for _, f := range h.faults {
-		if f.relay == relay && from <= f.at && f.at <= to && slices.Contains(kinds, f.kind) {
+		if f.relay == relay && from <= max(f.at, f.until) && f.at <= to && slices.Contains(kinds, f.kind) {
 			found = append(found, f)
 		}
 	}
@@ -121,6 +125,9 @@ func (h *History) drift(from, to Moment, relay string) time.Duration {
 // marked reports whether the ledger must have learnt of what a relay stored
 // between two moments: the relay then ran for a while, or shut down cleanly.
 func (h *History) marked(relay string, from, by Moment) bool {
+	if h.wasDamaged(relay, "ledger/marks", 0, never) {
+		return false
+	}
 	ends := h.between(relay, from, never, crashed, stopped)
 	return len(ends) > 0 && ends[0].at > by && (ends[0].kind == stopped || h.elapsed(by, ends[0].at) >= grace)
 }

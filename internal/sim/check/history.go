@@ -50,6 +50,9 @@ type call struct {
 	req, res   proto.Message
 	refusal    *apiv1.ErrorDetail
 	failure    string
+	// quarantined is set in place of a refusal, as a store may be found damaged
+	// after the call has changed it or another.
+	quarantined bool
 }
 
 func (c *call) unanswered() bool { return c.res == nil && c.refusal == nil }
@@ -95,7 +98,8 @@ func Call[Req, Res proto.Message](ctx context.Context, h *History, relay string,
 		return res, nil
 	}
 	// A relay that is going down does not say how far it got.
-	if c.failure = err.Error(); client.Reason(err) != "UNAVAILABLE" {
+	c.failure, c.quarantined = err.Error(), client.Reason(err) == "QUARANTINED"
+	if client.Reason(err) != "UNAVAILABLE" && !c.quarantined {
 		c.refusal = client.Detail(err)
 	}
 	return res, err

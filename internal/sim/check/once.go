@@ -22,6 +22,9 @@ func (m *mail) checkOnce(msg *message) {
 				return
 			}
 		}
+		if slices.ContainsFunc(msg.removals, func(r *call) bool { return r.res != nil && r.end < o.start }) {
+			m.checkAnnounced(msg.to, msg.from, msg, "came back")
+		}
 		for _, earlier := range msg.offers[:i] {
 			if earlier.attempt == o.attempt && len(m.between(msg.to, earlier.start, o.end, crashed, rolledBack)) == 0 {
 				m.report("P2", "repeated", "#%d and #%d both offer %v as attempt %d", earlier.end, o.end, msg, o.attempt)

@@ -61,7 +61,7 @@ func (r *replicas) breach(key string, then, now sighting) string {
 // mustRecover reports whether a replica knew that it was rolled back, and so had
 // to wait for a member that could give back what it had shown.
 func (r *replicas) mustRecover(key string, then sighting, f fault, now sighting) bool {
-	knew := f.Announced || f.To == 0 || (!f.Ledger && then.end < f.at && r.marked(f.relay, then.start, then.end))
+	knew := f.Announced || f.To == 0 && r.noticed(f) || (!f.Ledger && f.store == "" && then.end < f.at && r.marked(f.relay, then.start, then.end))
 	forced := slices.ContainsFunc(r.calls, func(c *call) bool {
 		_, forces := c.req.(*apiv1.RecoverCollectionRequest)
 		return forces && c.relay == f.relay && f.at < c.end && c.start < now.end

@@ -40,9 +40,14 @@ func (j *judge) spared(a, b string) bool {
 func (j *judge) explains(in incident, by Moment) bool {
 	kind, name, _ := strings.Cut(in.subject, "/")
 	collection := j.settings.Collections[name]
+	lost := func(relay, subject string) bool {
+		return j.wasRolledBack(relay, 0, by) || j.wasDamaged(relay, subject, 0, by)
+	}
 	switch {
+	case in.kind == "corruption":
+		return j.wasDamaged(in.relay, in.subject, 0, by)
 	case in.kind == "rollback":
-		return j.wasRolledBack(in.relay, 0, by) || (kind == "peers" && j.wasRolledBack(name, 0, by))
+		return lost(in.relay, in.subject) || (kind == "peers" && lost(name, "peers/"+in.relay))
 	case in.kind == "capacity" && in.subject == "disk":
 		return j.mayBeFull(in.relay, by, by)
 	case kind != "collections":
@@ -50,16 +55,16 @@ func (j *judge) explains(in incident, by Moment) bool {
 	case in.kind == "unauthorized":
 		return collection.Usurper != ""
 	case in.kind == "replication", in.kind == "resurrection":
-		return collection.Usurper != "" || slices.ContainsFunc(collection.members(), func(m string) bool { return j.wasRolledBack(m, 0, by) })
+		return collection.Usurper != "" || slices.ContainsFunc(collection.members(), func(m string) bool { return lost(m, in.subject) })
 	default:
 		return false
 	}
 }
 
-// told reports whether a relay showed an incident after a moment.
+// told reports whether a relay showed an incident after a moment, or may have lost it.
 func (j *judge) told(in incident, after Moment) bool {
 	shown := j.raised[in]
-	return len(shown) > 0 && shown[len(shown)-1] > after
+	return len(shown) > 0 && shown[len(shown)-1] > after || j.wasDamaged(in.relay, "local", after, never)
 }
 
 // peer returns what a relay last said of a peer.

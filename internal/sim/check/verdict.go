@@ -35,16 +35,20 @@ func (h *History) Violations() []Violation {
 		j.report("P2", "unaudited", "the history does not end in an audit, so nothing shows what was lost")
 	}
 	for _, c := range h.calls {
-		if c.refusal != nil && !j.mayRefuse(c) {
+		if c.refusal != nil && !j.mayRefuse(c) || c.quarantined && !j.wasDamaged(c.relay, "", c.start, c.end) {
 			j.report("P8", "refusal", "%s refused #%d for no cause: %s", c.relay, c.start, c.failure)
 		}
 		if status, ok := c.res.(*apiv1.StatusResponse); ok {
 			j.status(c, status)
 		}
 	}
-	j.messages()
+	mail := j.about("peers/")
+	mail.messages()
+	j.violations = append(j.violations, mail.violations...)
 	for name, c := range h.settings.Collections {
-		j.records(name, c)
+		replicas := j.about("collections/" + name)
+		replicas.records(name, c)
+		j.violations = append(j.violations, replicas.violations...)
 	}
 	return j.violations
 }
@@ -58,7 +62,7 @@ func (j *judge) report(promise, rule, format string, args ...any) {
 func (j *judge) mayRefuse(c *call) bool {
 	reason := c.refusal.GetReason()
 	if reason == "RECOVERING" || reason == "CURSOR_LOST" {
-		return (c.start < j.audited || reason == "CURSOR_LOST") && j.wasRolledBack(c.relay, 0, c.end)
+		return (c.start < j.audited || reason == "CURSOR_LOST") && (j.wasRolledBack(c.relay, 0, c.end) || j.wasDamaged(c.relay, "collections/", 0, c.end))
 	}
 	if reason == "DISK_FULL" {
 		return addsData(c) && j.mayBeFull(c.relay, c.start, c.end)

@@ -102,4 +102,7 @@ func simulate(w *sim.World, seed uint64) {
 	s.rage()
 	stopApps()
 	t.finish()
+	for _, m := range s.machines {
+		s.inspect(m)
+	}
 }

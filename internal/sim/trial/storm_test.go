@@ -23,6 +23,7 @@ type machine struct {
 	restartAt time.Time
 	copies    []diskCopy
 	fullness
+	wound *wound
 }
 
 // fuse crashes a process at a write to come, be that during its next start.
@@ -68,6 +69,7 @@ func newStorm(t *trial, d dice) *storm {
 		s.impair, s.partition, s.cutPower, s.crashAtWrite, s.failSync, s.slowDisk, s.restart,
 		s.fillDisk, s.fillDisk,
 		s.jumpClock, s.longOutage, s.wipe, s.rollBack, s.rollBack, s.backUpOrRestore,
+		s.flipBits, s.flipBits, s.inspect,
 	}, 2, 7)
 	s.victims = some(d, s.victims, 1, len(s.victims))
 	return s
@@ -83,21 +85,22 @@ func (s *storm) rage() {
 			if m.Running() && m.Process().Crashed() {
 				s.stop(m.Relay)
 			}
-			if !m.Running() && !time.Now().Before(m.restartAt) {
+			if s.treat(m, false); !m.Running() && !time.Now().Before(m.restartAt) {
 				s.start(m)
 			}
 		}
-		if m := pick(s.dice, s.victims...); s.chance(0.1) && m.Running() {
+		if m := pick(s.dice, s.victims...); s.chance(0.1) && m.Running() && m.wound == nil {
 			m.copies = append(m.copies, diskCopy{s.history.Note(m.Domain, "COPIED"), m.Snapshot()})
 		}
-		if s.chance(rate) {
-			pick(s.dice, s.faults...)(pick(s.dice, s.victims...))
+		if m := pick(s.dice, s.victims...); s.chance(rate) && m.wound == nil {
+			pick(s.dice, s.faults...)(m)
 		}
 	}
 	for _, m := range s.machines {
 		m.fuse.Store(nil)
 		s.freeDisk(m)
 	}
+	s.treatAll()
 }
 
 func (s *storm) start(m *machine) {

@@ -38,6 +38,12 @@ const (
 	AdminServiceListAuditProcedure = "/fedrelay.v1.AdminService/ListAudit"
 	// AdminServiceVerifyAuditProcedure is the procedure name of the AdminService's VerifyAudit RPC.
 	AdminServiceVerifyAuditProcedure = "/fedrelay.v1.AdminService/VerifyAudit"
+	// AdminServiceCheckStoresProcedure is the procedure name of the AdminService's CheckStores RPC.
+	AdminServiceCheckStoresProcedure = "/fedrelay.v1.AdminService/CheckStores"
+	// AdminServiceRepairStoreProcedure is the procedure name of the AdminService's RepairStore RPC.
+	AdminServiceRepairStoreProcedure = "/fedrelay.v1.AdminService/RepairStore"
+	// AdminServiceAwaitStoreJobProcedure is the procedure name of the AdminService's AwaitStoreJob RPC.
+	AdminServiceAwaitStoreJobProcedure = "/fedrelay.v1.AdminService/AwaitStoreJob"
 	// AdminServiceGetPeerProcedure is the procedure name of the AdminService's GetPeer RPC.
 	AdminServiceGetPeerProcedure = "/fedrelay.v1.AdminService/GetPeer"
 	// AdminServiceCheckPeerProcedure is the procedure name of the AdminService's CheckPeer RPC.
@@ -148,6 +154,27 @@ var (
 			StreamType: connect.StreamTypeUnary,
 			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("VerifyAudit"),
 			Procedure:  AdminServiceVerifyAuditProcedure,
+		}
+	})
+	adminServiceCheckStoresSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("CheckStores"),
+			Procedure:  AdminServiceCheckStoresProcedure,
+		}
+	})
+	adminServiceRepairStoreSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("RepairStore"),
+			Procedure:  AdminServiceRepairStoreProcedure,
+		}
+	})
+	adminServiceAwaitStoreJobSpec = sync.OnceValue(func() connect.Spec {
+		return connect.Spec{
+			StreamType: connect.StreamTypeUnary,
+			Schema:     apiv1.File_fedrelay_v1_admin_proto.Services().ByName("AdminService").Methods().ByName("AwaitStoreJob"),
+			Procedure:  AdminServiceAwaitStoreJobProcedure,
 		}
 	})
 	adminServiceGetPeerSpec = sync.OnceValue(func() connect.Spec {
@@ -378,6 +405,12 @@ type AdminServiceClient interface {
 	ListAudit(context.Context, *apiv1.ListAuditRequest) (*apiv1.ListAuditResponse, error)
 	// VerifyAudit looks for an edit or a cut in the audit log.
 	VerifyAudit(context.Context, *apiv1.VerifyAuditRequest) (*apiv1.VerifyAuditResponse, error)
+	// CheckStores reads stores from end to end, and quarantines those that are damaged.
+	CheckStores(context.Context, *apiv1.CheckStoresRequest) (*apiv1.CheckStoresResponse, error)
+	// RepairStore replaces a damaged store with what verifies in it.
+	RepairStore(context.Context, *apiv1.RepairStoreRequest) (*apiv1.RepairStoreResponse, error)
+	// AwaitStoreJob waits for a check or a repair that is not done yet.
+	AwaitStoreJob(context.Context, *apiv1.AwaitStoreJobRequest) (*apiv1.AwaitStoreJobResponse, error)
 	// GetPeer describes one peer in full.
 	GetPeer(context.Context, *apiv1.GetPeerRequest) (*apiv1.GetPeerResponse, error)
 	// CheckPeer tries name, UDP, handshake, key and hello in turn.
@@ -483,6 +516,12 @@ type AdminServiceHandler interface {
 	ListAudit(context.Context, *apiv1.ListAuditRequest) (*apiv1.ListAuditResponse, error)
 	// VerifyAudit looks for an edit or a cut in the audit log.
 	VerifyAudit(context.Context, *apiv1.VerifyAuditRequest) (*apiv1.VerifyAuditResponse, error)
+	// CheckStores reads stores from end to end, and quarantines those that are damaged.
+	CheckStores(context.Context, *apiv1.CheckStoresRequest) (*apiv1.CheckStoresResponse, error)
+	// RepairStore replaces a damaged store with what verifies in it.
+	RepairStore(context.Context, *apiv1.RepairStoreRequest) (*apiv1.RepairStoreResponse, error)
+	// AwaitStoreJob waits for a check or a repair that is not done yet.
+	AwaitStoreJob(context.Context, *apiv1.AwaitStoreJobRequest) (*apiv1.AwaitStoreJobResponse, error)
 	// GetPeer describes one peer in full.
 	GetPeer(context.Context, *apiv1.GetPeerRequest) (*apiv1.GetPeerResponse, error)
 	// CheckPeer tries name, UDP, handshake, key and hello in turn.
@@ -557,6 +596,9 @@ func RegisterAdminServiceHandler(server *connect.Server, svc AdminServiceHandler
 		connect.Method{Spec: adminServiceBackupSpec(), Handler: adapter.backup},
 		connect.Method{Spec: adminServiceListAuditSpec(), Handler: adapter.listAudit},
 		connect.Method{Spec: adminServiceVerifyAuditSpec(), Handler: adapter.verifyAudit},
+		connect.Method{Spec: adminServiceCheckStoresSpec(), Handler: adapter.checkStores},
+		connect.Method{Spec: adminServiceRepairStoreSpec(), Handler: adapter.repairStore},
+		connect.Method{Spec: adminServiceAwaitStoreJobSpec(), Handler: adapter.awaitStoreJob},
 		connect.Method{Spec: adminServiceGetPeerSpec(), Handler: adapter.getPeer},
 		connect.Method{Spec: adminServiceCheckPeerSpec(), Handler: adapter.checkPeer},
 		connect.Method{Spec: adminServiceRetryPeerSpec(), Handler: adapter.retryPeer},
@@ -630,6 +672,18 @@ func (UnimplementedAdminServiceHandler) ListAudit(context.Context, *apiv1.ListAu
 
 func (UnimplementedAdminServiceHandler) VerifyAudit(context.Context, *apiv1.VerifyAuditRequest) (*apiv1.VerifyAuditResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.VerifyAudit is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) CheckStores(context.Context, *apiv1.CheckStoresRequest) (*apiv1.CheckStoresResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.CheckStores is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) RepairStore(context.Context, *apiv1.RepairStoreRequest) (*apiv1.RepairStoreResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.RepairStore is not implemented")
+}
+
+func (UnimplementedAdminServiceHandler) AwaitStoreJob(context.Context, *apiv1.AwaitStoreJobRequest) (*apiv1.AwaitStoreJobResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, "fedrelay.v1.AdminService.AwaitStoreJob is not implemented")
 }
 
 func (UnimplementedAdminServiceHandler) GetPeer(context.Context, *apiv1.GetPeerRequest) (*apiv1.GetPeerResponse, error) {
@@ -799,6 +853,30 @@ func (c *adminServiceClient) ListAudit(ctx context.Context, req *apiv1.ListAudit
 func (c *adminServiceClient) VerifyAudit(ctx context.Context, req *apiv1.VerifyAuditRequest) (*apiv1.VerifyAuditResponse, error) {
 	var res apiv1.VerifyAuditResponse
 	if err := c.client.CallUnary(ctx, adminServiceVerifyAuditSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) CheckStores(ctx context.Context, req *apiv1.CheckStoresRequest) (*apiv1.CheckStoresResponse, error) {
+	var res apiv1.CheckStoresResponse
+	if err := c.client.CallUnary(ctx, adminServiceCheckStoresSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) RepairStore(ctx context.Context, req *apiv1.RepairStoreRequest) (*apiv1.RepairStoreResponse, error) {
+	var res apiv1.RepairStoreResponse
+	if err := c.client.CallUnary(ctx, adminServiceRepairStoreSpec(), req, &res); err != nil {
+		return nil, err
+	}
+	return &res, nil
+}
+
+func (c *adminServiceClient) AwaitStoreJob(ctx context.Context, req *apiv1.AwaitStoreJobRequest) (*apiv1.AwaitStoreJobResponse, error) {
+	var res apiv1.AwaitStoreJobResponse
+	if err := c.client.CallUnary(ctx, adminServiceAwaitStoreJobSpec(), req, &res); err != nil {
 		return nil, err
 	}
 	return &res, nil
@@ -1108,6 +1186,42 @@ func (h adminServiceHandler) verifyAudit(ctx context.Context, _ connect.Spec, st
 		return err
 	}
 	res, err := h.svc.VerifyAudit(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) checkStores(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.CheckStoresRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.CheckStores(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) repairStore(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.RepairStoreRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.RepairStore(ctx, &req)
+	if err != nil {
+		return err
+	}
+	return stream.Send(res)
+}
+
+func (h adminServiceHandler) awaitStoreJob(ctx context.Context, _ connect.Spec, stream connect.ServerStream) error {
+	var req apiv1.AwaitStoreJobRequest
+	if err := stream.Receive(&req); err != nil {
+		return err
+	}
+	res, err := h.svc.AwaitStoreJob(ctx, &req)
 	if err != nil {
 		return err
 	}

@@ -1,0 +1,62 @@
+package kv
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/fedrelay/fedrelay/internal/incident"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+)
+
+// Damage returns why the store is quarantined, or nil.
+func (s *Store) Damage() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.damage
+}
+
+// Foreign reports whether the store is quarantined only because it is another's.
+func (s *Store) Foreign() bool { return errors.Is(s.Damage(), errForeign) }
+
+// Err returns a QUARANTINED refusal once the store has been found damaged.
+func (s *Store) Err() error {
+	if damage := s.Damage(); damage != nil {
+		return refusal.Errorf(refusal.Quarantined, "the store %s is out of service: %s", s.subject, s.explain(damage))
+	}
+	return nil
+}
+
+// explain has one semicolon, before the fix.
+func (s *Store) explain(damage error) string {
+	return strings.NewReplacer("; ", ", ", "\n", ", ").Replace(strings.ToValidUTF8(damage.Error(), "?")) + "; " + s.remedy(damage)
+}
+
+func (s *Store) remedy(damage error) string {
+	if errors.Is(damage, errForeign) {
+		return fmt.Sprintf("stop the relay, and put this relay's own store in %s or move that one away", s.dir)
+	}
+	return fmt.Sprintf(`check the disk, and run "fedrelay store repair %s"`, s.subject)
+}
+
+func (s *Store) quarantineID(damage error) incident.ID {
+	if errors.Is(damage, errForeign) {
+		return incident.ID{Kind: incident.Credential, Subject: s.subject, Key: "data key"}
+	}
+	return incident.ID{Kind: incident.Corruption, Subject: s.subject}
+}
+
+// quarantine takes the store out of service, and returns its refusal. Pebble
+// may call it from any goroutine, so it waits for nothing.
+func (s *Store) quarantine(cause error) error {
+	s.mu.Lock()
+	first := s.damage == nil
+	if first {
+		s.damage = cause
+	}
+	s.mu.Unlock()
+	if first && !s.staged {
+		s.engine.cfg.Incidents.Set(s.quarantineID(cause), "the store is quarantined: "+s.explain(cause))
+	}
+	return s.Err()
+}

@@ -1,0 +1,347 @@
+package kv
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/url"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/fedrelay/fedrelay/internal/history"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+)
+
+// Directories in the data directory, and in the ledger's.
+const (
+	// DamagedDir keeps the files of repaired stores, by store and time.
+	DamagedDir = "damaged"
+	// RepairDir is where a repaired store is made. Renaming it there, to readyPrefix
+	// and the path that it is for, commits the repair: before that the old store is
+	// untouched, and after it [Engine.FinishRepairs] can do the rest.
+	RepairDir   = ".repair"
+	readyPrefix = "ready-"
+)
+
+// Owner is what the owner of a sort of store does for its check and its repair.
+type Owner struct {
+	// Audit checks the owner's invariants.
+	Audit func(*Audit)
+	// Mend makes them hold again, and reports the consequences.
+	Mend func(*Mending)
+}
+
+// Report is what a repair has done. It holds no user content.
+type Report struct {
+	// Damage is what was wrong.
+	Damage []string
+	// Whole says that nothing was lost. Otherwise the store has lost its history,
+	// as in a rollback, and the next two say what else.
+	Whole    bool
+	Tallies  []Tally
+	Warnings []string
+	// Aside is where the damaged files are, if there were any.
+	Aside string
+}
+
+// Tally counts one sort of thing after a repair. More than Lost may be, if the
+// store's count of them was lost too.
+type Tally struct {
+	What       string
+	Kept, Lost int64
+}
+
+// Repair is a repaired store that is yet to take the damaged one's place.
+type Repair struct {
+	Report
+	store *Store
+	root  string
+}
+
+// Repair makes a sound store out of what verifies in this quarantined one, which
+// it leaves alone. An engine has one repair at a time, until its Install.
+func (s *Store) Repair(ctx context.Context, owner Owner) (*Repair, error) {
+	damage := s.Damage()
+	switch {
+	case damage == nil:
+		return nil, refusal.Errorf(refusal.Invalid, "the store %s is not known to be damaged; check it first", s.subject)
+	case errors.Is(damage, errForeign):
+		return nil, refusal.Errorf(refusal.Invalid, "the store %s is not damaged: %v; %s", s.subject, damage, s.remedy(damage))
+	}
+	if err := errors.Join(s.awaitClosed(ctx), s.engine.FinishRepairs()); err != nil {
+		return nil, err
+	}
+	r := &Repair{store: s, root: s.root(), Report: Report{Damage: []string{damage.Error()}}}
+	if err := r.requireSpace(); err != nil {
+		return nil, err
+	}
+	if err := r.build(ctx, owner); err != nil {
+		return nil, errors.Join(err, r.Abandon())
+	}
+	return r, nil
+}
+
+// root is the directory of the relay's that the store is under.
+func (s *Store) root() string {
+	if strings.HasPrefix(s.subject, "ledger/") {
+		return s.engine.cfg.Ledger
+	}
+	return s.engine.cfg.Data
+}
+
+// damagedDir holds what the store's repairs have put aside.
+func (s *Store) damagedDir() string {
+	return filepath.Join(s.root(), DamagedDir, strings.TrimPrefix(s.subject, "ledger/"))
+}
+
+func (s *Store) awaitClosed(ctx context.Context) error {
+	for open := true; open; {
+		s.closeSoon()
+		if s.Exclusive(func() { open = s.db != nil }); ctx.Err() != nil {
+			return ctx.Err()
+		}
+	}
+	return nil
+}
+
+// requireSpace comes first, as a write that fails would end the process. Mending
+// may write each row a second time.
+func (r *Repair) requireSpace() error {
+	const slack = 1 << 20
+	need := uint64(2*r.store.DiskBytes() + slack)
+	if usage, err := r.store.engine.cfg.Host.FS.GetDiskUsage(r.root); err == nil && usage.AvailBytes < need {
+		return refusal.Errorf(refusal.DiskFull, "repairing %s takes up to %s, and the disk of %s has %s free; make room, and try again",
+			r.store.subject, humanize.IBytes(need), r.root, humanize.IBytes(usage.AvailBytes))
+	}
+	return nil
+}
+
+// reached returns the positions that the store is known to have had.
+func (s *Store) reached() []history.Position {
+	all := []history.Position{s.lastClosing().at, s.Durable()}
+	if mark, err := s.engine.mark(s); err == nil {
+		all = append(all, mark)
+	}
+	return slices.DeleteFunc(all, func(p history.Position) bool { return p.Change <= s.born })
+}
+
+func (r *Repair) build(ctx context.Context, owner Owner) error {
+	v, err := r.store.beginSalvage(ctx)
+	if err != nil {
+		return err
+	}
+	reached := r.store.reached()
+	var behind, unsound bool
+	err = r.stage(v, func(staged *Store) error {
+		err := staged.View(func(tx *Tx) error {
+			behind = slices.ContainsFunc(reached, func(p history.Position) bool { return !tx.Has(p) })
+			return nil
+		})
+		if err != nil || len(v.gaps) > 0 || errors.As(r.store.Damage(), new(lackError)) {
+			return r.mend(ctx, staged, v, owner, reached, behind)
+		}
+		// All was read, so the rows should be those of one moment.
+		if unsound = staged.DropDerived() != nil || staged.prove(ctx, owner) != nil; unsound || !behind {
+			r.Whole = !unsound
+			return ctx.Err()
+		}
+		return r.mend(ctx, staged, v, owner, reached, behind)
+	})
+	if err == nil && unsound {
+		v.gaps.add(r.store.schema, nil, nil)
+		err = r.stage(v, func(staged *Store) error { return r.mend(ctx, staged, v, owner, reached, behind) })
+	}
+	for _, finding := range v.findings {
+		if !slices.Contains(r.Damage, finding) {
+			r.Damage = append(r.Damage, finding)
+		}
+	}
+	return err
+}
+
+// stage copies the salvage into a new store, and calls work with that.
+func (r *Repair) stage(v *salvage, work func(*Store) error) error {
+	if err := r.Abandon(); err != nil {
+		return err
+	}
+	s := r.store
+	staging := func() *Store {
+		staged := s.engine.newStore(s.subject, r.stagingDir(), s.schema)
+		staged.born, staged.staged, staged.holds = s.born, true, nil
+		return staged
+	}
+	err := staging().Import(func(add func(key, value []byte)) error {
+		if s.born > 0 && v.head().Change <= s.born {
+			addFinding(&v.findings, "nothing shows that it is from after its peer's last removal, so none of it is kept")
+			v.gaps.add(s.schema, nil, nil)
+			v.tables, v.logged = nil, nil
+		}
+		return v.copyTo(add)
+	})
+	if err != nil {
+		return err
+	}
+	staged := staging()
+	if err = work(staged); err == nil && staged.Err() == nil {
+		// Not all of it has been through a sync, and then none is left in a log.
+		if err = staged.begin(); err == nil {
+			err = staged.db.Flush()
+			staged.end()
+		}
+	}
+	return errors.Join(err, staged.awaitClosed(context.Background()), staged.shut())
+}
+
+func (r *Repair) stagingDir() string { return filepath.Join(r.root, RepairDir, "new") }
+
+func (r *Repair) mend(ctx context.Context, staged *Store, v *salvage, owner Owner, reached []history.Position, behind bool) error {
+	// Without the newest head, logs that had been flushed may have been read too.
+	if v.gaps[headTable] {
+		v.gaps.add(staged.schema, nil, nil)
+	}
+	m := &Mending{Store: staged, ctx: ctx, gaps: v.gaps, behind: behind, report: &r.Report}
+	for _, k := range staged.schema.Kinds {
+		if k.Rebuild != nil {
+			m.Drop(k.Tables...)
+		}
+	}
+	if behind {
+		m.Warnf("its latest changes are lost, and are not counted here")
+	}
+	owner.Mend(m)
+	m.holdings()
+	if m.disown(reached); m.Fail(nil) {
+		return m.err
+	}
+	if err := staged.prove(ctx, owner); err != nil {
+		return fmt.Errorf("what could be salvaged of %s is not sound, and nothing was changed: %w; restore a backup", staged.subject, err)
+	}
+	return nil
+}
+
+func (s *Store) prove(ctx context.Context, owner Owner) error {
+	v := new(Verdict)
+	return errors.Join(s.Inspect(ctx, v, (*Audit).holdings), s.Inspect(ctx, v, owner.Audit), s.Damage())
+}
+
+// Abandon deletes the repaired store.
+func (r *Repair) Abandon() error {
+	return r.store.engine.cfg.Host.FS.RemoveAll(filepath.Join(r.root, RepairDir))
+}
+
+// Install puts the damaged files aside, and the repaired ones in their place. The
+// store stays quarantined until [Store.Revive] or [Engine.Forget]. It must not
+// overlap with [Engine.Destroy].
+func (r *Repair) Install() (err error) {
+	s, h := r.store, r.store.engine.cfg.Host
+	var destroyed bool
+	if s.Exclusive(func() { destroyed = s.destroyed }); destroyed {
+		return errors.Join(refusal.Errorf(refusal.NotFound, "the store %s was removed during its repair", s.subject), r.Abandon())
+	}
+	ready := readyPrefix + url.PathEscape(strings.TrimPrefix(s.subject, "ledger/"))
+	if err := h.Rename(r.stagingDir(), filepath.Join(r.root, RepairDir, ready)); err != nil {
+		return err
+	}
+	if r.Aside, err = s.engine.swap(r.root, ready); err != nil {
+		return err
+	}
+	return r.Abandon()
+}
+
+// FinishRepairs completes a repair that was committed before a crash, and clears
+// away one that was not. It comes before any store is opened.
+func (e *Engine) FinishRepairs() error {
+	h := e.cfg.Host
+	for _, root := range []string{e.cfg.Data, e.cfg.Ledger} {
+		names, err := h.List(filepath.Join(root, RepairDir))
+		if errors.Is(err, fs.ErrNotExist) {
+			continue
+		}
+		for _, name := range names {
+			if err == nil && strings.HasPrefix(name, readyPrefix) {
+				_, err = e.swap(root, name)
+			}
+		}
+		if err == nil {
+			err = h.FS.RemoveAll(filepath.Join(root, RepairDir))
+		}
+		if err != nil {
+			return fmt.Errorf("finish the repair of a store: %w", err)
+		}
+	}
+	return nil
+}
+
+// swap can be repeated. It syncs each directory that a store has left, too: a
+// repair that came back after a power cut would replace what was written since.
+func (e *Engine) swap(root, ready string) (aside string, _ error) {
+	h, from := e.cfg.Host, filepath.Join(root, RepairDir, ready)
+	path, err := url.PathUnescape(strings.TrimPrefix(ready, readyPrefix))
+	if err != nil || !filepath.IsLocal(path) {
+		return "", fmt.Errorf("%s is not of this relay's making; remove it", from)
+	}
+	dir := filepath.Join(root, path)
+	exists, err := h.Exists(dir)
+	if err == nil && exists {
+		if aside, err = e.freeName(filepath.Join(root, DamagedDir, path)); err == nil {
+			err = h.Rename(dir, aside)
+		}
+	}
+	if err == nil {
+		err = h.MkdirAll(filepath.Dir(dir), 0o700)
+	}
+	if err == nil {
+		err = h.Rename(from, dir)
+	}
+	if err != nil {
+		return "", err
+	}
+	return aside, h.SyncDir(filepath.Dir(from))
+}
+
+// freeName makes dir, and returns a path in it that is named for the time.
+func (e *Engine) freeName(dir string) (string, error) {
+	h := e.cfg.Host
+	for at := h.Now().UTC(); ; at = at.Add(time.Second) {
+		path := filepath.Join(dir, at.Format("20060102T150405Z"))
+		if taken, err := h.Exists(path); err != nil || !taken {
+			return path, errors.Join(err, h.MkdirAll(dir, 0o700))
+		}
+	}
+}
+
+// Revive ends the quarantine of a store whose repair is installed. It is for an
+// owner that keeps nothing of the store in memory.
+func (s *Store) Revive() {
+	s.Exclusive(func() {
+		s.journal.Store(nil)
+		s.sealer, s.head, s.epoch = nil, head{}, history.Epoch(s.engine.cfg.Host.Uint64())
+		s.engine.cfg.Incidents.Clear(s.quarantineID(nil))
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.damage = nil
+	})
+	if e := s.engine; s == e.marks { // None was written meanwhile.
+		for _, other := range e.known() {
+			if other.Durable().Change > 0 {
+				e.include(e.dirty, other, true)
+			}
+		}
+	}
+}
+
+// Forget is Revive for any other owner. The value goes on refusing those who hold
+// it, and [Engine.Store] gives a new one. It must not overlap with that call.
+func (e *Engine) Forget(s *Store) {
+	e.mu.Lock()
+	delete(e.stores, s.subject)
+	delete(e.dirty, s)
+	delete(e.littered, s)
+	e.mu.Unlock()
+	e.cfg.Incidents.Clear(s.quarantineID(s.Damage()))
+}

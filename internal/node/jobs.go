@@ -1,0 +1,137 @@
+package node
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/relay/apiv1"
+)
+
+const (
+	// jobPatience is how long one call waits for a job.
+	jobPatience = 20 * time.Second
+	// maxJobs bounds the jobs that are waiting, running or remembered.
+	maxJobs = 16
+)
+
+// jobs runs checks and repairs one at a time, apart from the calls that ask for
+// them, which no client or proxy lets last for as long as a large store takes.
+type jobs struct {
+	life    context.Context
+	end     context.CancelFunc
+	running sync.WaitGroup
+	turn    chan struct{}
+
+	mu  sync.Mutex
+	all []*job // oldest first
+}
+
+type job struct {
+	id   string
+	at   atomic.Pointer[string]
+	done chan struct{}
+	// The outcome is set before done is closed.
+	outcome *apiv1.StoreJob
+	err     error
+}
+
+func newJobs() *jobs {
+	js := &jobs{turn: make(chan struct{}, 1)}
+	js.life, js.end = context.WithCancel(context.Background())
+	return js
+}
+
+func errShuttingDown() error {
+	return refusal.Errorf(refusal.Unavailable, "the relay is shutting down")
+}
+
+// start runs work, which fills in the outcome, and waits a while for it.
+func (js *jobs) start(ctx context.Context, id uint64, work func(context.Context, *job) error) (*apiv1.StoreJob, error) {
+	j := &job{id: fmt.Sprintf("%016x", id), done: make(chan struct{})}
+	j.outcome = &apiv1.StoreJob{Id: j.id, Done: true}
+	j.at.Store(new(""))
+	if err := js.admit(j); err != nil {
+		return nil, err
+	}
+	go func() {
+		defer js.running.Done()
+		defer close(j.done)
+		js.turn <- struct{}{}
+		defer func() { <-js.turn }()
+		if j.err = work(js.life, j); j.err != nil && js.life.Err() != nil {
+			j.err = errShuttingDown()
+		} else if j.err != nil && refusal.ReasonOf(j.err) == "" {
+			j.err = refusal.Errorf(refusal.Unavailable, "%v", j.err) // An admin may see the cause.
+		}
+	}()
+	return j.await(ctx)
+}
+
+func (js *jobs) admit(j *job) error {
+	js.mu.Lock()
+	defer js.mu.Unlock()
+	if js.life.Err() != nil {
+		return errShuttingDown()
+	}
+	if len(js.all) == maxJobs {
+		oldest := slices.IndexFunc(js.all, (*job).isDone)
+		if oldest < 0 {
+			return refusal.Errorf(refusal.RateLimited, "%d checks and repairs are under way; wait for one to end", maxJobs)
+		}
+		js.all = slices.Delete(js.all, oldest, oldest+1)
+	}
+	js.all = append(js.all, j)
+	js.running.Add(1)
+	return nil
+}
+
+func (js *jobs) find(id string) *job {
+	js.mu.Lock()
+	defer js.mu.Unlock()
+	if i := slices.IndexFunc(js.all, func(j *job) bool { return j.id == id }); i >= 0 {
+		return js.all[i]
+	}
+	return nil
+}
+
+func (js *jobs) close() {
+	js.mu.Lock()
+	js.end()
+	js.mu.Unlock()
+	js.running.Wait()
+}
+
+func (j *job) isDone() bool {
+	select {
+	case <-j.done:
+		return true
+	default:
+		return false
+	}
+}
+
+func (j *job) await(ctx context.Context) (*apiv1.StoreJob, error) {
+	select {
+	case <-j.done:
+		return j.outcome, j.err
+	case <-time.After(jobPatience):
+		return &apiv1.StoreJob{Id: j.id, At: *j.at.Load()}, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+}
+
+// AwaitStoreJob waits for a job that CheckStores or RepairStore has begun.
+func (s *storage) AwaitStoreJob(ctx context.Context, req *apiv1.AwaitStoreJobRequest) (*apiv1.AwaitStoreJobResponse, error) {
+	j := s.jobs.find(req.GetId())
+	if j == nil {
+		return nil, refusal.Errorf(refusal.NotFound, "there is no such check or repair, as after a restart; begin it again")
+	}
+	state, err := j.await(ctx)
+	return &apiv1.AwaitStoreJobResponse{Job: state}, err
+}
