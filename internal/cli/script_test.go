@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"strconv"
 	"strings"
@@ -26,6 +27,7 @@ type servers map[string]*server
 //	start NAME [FLAG...]      serve it, and wait until it is ready
 //	stop NAME                 SIGTERM, which must end it cleanly
 //	hangup NAME               SIGHUP
+//	cut PATTERN               take the second half off each file that matches
 //	exits STATUS COMMAND...   run a command, which must exit with STATUS
 //	until REGEXP COMMAND...   repeat a command until its output or errors match
 //	capture NAME REGEXP       set $NAME to the first group that matches in the last output
@@ -48,6 +50,7 @@ func TestScripts(t *testing.T) {
 			"hangup": func(ts *testscript.TestScript, _ bool, args []string) {
 				ts.Check(serversOf(ts)[args[0]].process.Process.Signal(syscall.SIGHUP))
 			},
+			"cut":   cut,
 			"exits": exits,
 			"until": until,
 			"capture": func(ts *testscript.TestScript, _ bool, args []string) {
@@ -76,6 +79,14 @@ func relays(ts *testscript.TestScript, _ bool, names []string) {
 		ts.Defer(func() {
 			ts.Logf("log of %s (%v):\n%s", name, s.stop(syscall.SIGKILL), &s.log)
 		})
+	}
+}
+
+func cut(ts *testscript.TestScript, _ bool, args []string) {
+	paths, err := filepath.Glob(ts.MkAbs(args[0]))
+	ts.Check(err)
+	for _, path := range paths {
+		ts.Check(os.Truncate(path, int64(len(ts.ReadFile(path))/2)))
 	}
 }
 

@@ -319,7 +319,6 @@ func (e *Engine) freeName(dir string) (string, error) {
 // owner that keeps nothing of the store in memory.
 func (s *Store) Revive() {
 	s.Exclusive(func() {
-		s.journal.Store(nil)
 		s.sealer, s.head, s.epoch = nil, head{}, history.Epoch(s.engine.cfg.Host.Uint64())
 		s.engine.cfg.Incidents.Clear(s.quarantineID(nil))
 		s.mu.Lock()
