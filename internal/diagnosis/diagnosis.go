@@ -125,7 +125,9 @@ func ofIncident(in *apiv1.Incident) finding {
 
 // quarantine speaks for a store only if no incident does, which knows more.
 func quarantine(incidents []*apiv1.Incident) []finding {
-	if slices.ContainsFunc(incidents, func(in *apiv1.Incident) bool { return in.GetKind() == "corruption" }) {
+	if slices.ContainsFunc(incidents, func(in *apiv1.Incident) bool {
+		return in.GetKind() == "corruption" || strings.HasPrefix(in.GetDetail(), "the store is quarantined") // It may be another relay's.
+	}) {
 		return nil
 	}
 	return []finding{{

@@ -100,7 +100,6 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 		return err
 	}
 	n.closers = append(n.closers, n.close)
-	n.engine.GuardSpace()
 	if n.repaired = n.serveRepaired; n.undecided != nil {
 		return n.undecided
 	}

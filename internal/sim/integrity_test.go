@@ -442,6 +442,7 @@ func TestAnotherRelaysKeysOrStoreAreNotCalledCorruption(t *testing.T) {
 		_, err = a.Repair(ofNotes)
 		mentions(w, []string{fmt.Sprint(err)}, "is not damaged")
 		same(w, "corruption", bytes.Contains(w.Log(), []byte("corruption")), false)
+		same(w, "damage in the status", strings.Contains(a.Status().String(), "damaged"), false)
 	})
 }
 
