@@ -23,6 +23,8 @@ const (
 	keptKeyBytes = len(keptTable) + 3*8
 	// keptOverhead makes a hold's bound one on its share of the disk.
 	keptOverhead = keptKeyBytes + keys.SealOverhead
+	// maxCopyBytes bounds the copies that a transaction holds in memory.
+	maxCopyBytes = 8 << 20
 	// dropRows is how many rows one transaction of a release deletes.
 	dropRows = 256
 )
@@ -83,6 +85,9 @@ func (tx *Tx) Holds(name string) bool {
 
 // Keep gives an item to each hold that covers its name. One that has no room
 // counts it as missed.
+//
+// A small request may delete gigabytes, so many copies are committed ahead of the
+// transaction. If that then fails, the hold has kept something early.
 func (tx *Tx) Keep(name string, cause Cause, row Row) {
 	value, now := append(Row{}.Text(string(cause)), row...), uint64(tx.store.engine.cfg.Host.Now().UnixMicro())
 	for _, h := range tx.store.holds {
@@ -95,11 +100,27 @@ func (tx *Tx) Keep(name string, cause Cause, row Row) {
 			tx.putKept(t, Key(keptTable, uint64(h.ID), now, uint64(t.Items)), value)
 		}
 	}
+	if s := tx.store; tx.copyBytes >= maxCopyBytes {
+		s.countWritten(int64(tx.copyBytes))
+		tx.Corrupt(s.amend(s.db, tx.moveCopiesTo))
+	}
 }
 
 func (tx *Tx) putKept(t *tally, key, value []byte) {
-	tx.Set(key, value)
+	tx.copies, tx.copyBytes = append(tx.copies, keptRow{key, value}), tx.copyBytes+len(value)
 	t.Items, t.Bytes = t.Items+1, t.Bytes+int64(len(value)+keptOverhead)
+}
+
+type keptRow struct{ key, value []byte }
+
+func (tx *Tx) moveCopiesTo(to *Tx) {
+	for _, row := range tx.copies {
+		to.Set(row.key, row.value)
+	}
+	for id, t := range tx.tallies {
+		to.writeHolding(id, t.Holding)
+	}
+	tx.copies, tx.copyBytes = nil, 0
 }
 
 // tally is a holding that a transaction changes.
@@ -115,7 +136,7 @@ func (tx *Tx) holding(id HoldID) *tally {
 	if tx.tallies[id] == nil {
 		h := tx.readHolding(id)
 		tx.tallies[id] = &tally{h, h}
-		tx.writeHolding(id, h) // A transaction that only misses must commit too.
+		tx.writeHolding(id, h) // Or the transaction might look empty.
 	}
 	return tx.tallies[id]
 }
@@ -135,9 +156,7 @@ func (tx *Tx) writeHolding(id HoldID, h Holding) {
 // writeHoldings comes just before the commit, so that a crash can repeat an
 // incident but never lose one.
 func (tx *Tx) writeHoldings() {
-	for id, t := range tx.tallies {
-		tx.writeHolding(id, t.Holding)
-	}
+	tx.moveCopiesTo(tx)
 	s := tx.store
 	for _, h := range s.holds {
 		const fix = `add another hold on the same names with a higher --max-bytes, or export this one and release it`
@@ -231,12 +250,12 @@ func (s *Store) TakeKept(ctx context.Context, id HoldID, other *Store) error {
 				t, rest := tx.holding(id), theirs.Scan(from, PrefixEnd(prefix))
 				t.Missed, from = max(t.Missed, had.Missed), nil
 				for key, value := range rest {
-					if tx.batch.Len() >= importBatchBytes {
+					if tx.copyBytes >= importBatchBytes {
 						from = bytes.Clone(key)
 						break
 					}
 					if _, known := tx.Get(key); !known {
-						tx.putKept(t, key, value)
+						tx.putKept(t, bytes.Clone(key), value)
 					}
 				}
 				return ctx.Err()

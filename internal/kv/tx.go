@@ -21,16 +21,18 @@ import (
 // Reads return no error. One that fails finds nothing, and the transaction
 // then fails as a whole, whatever its function returns.
 type Tx struct {
-	store    *Store
-	reader   pebble.Reader
-	batch    *pebble.Batch
-	head     head
-	journal  migrate.Journal
-	littered bool
-	garbage  int64 // the bytes of that litter
-	tallies  map[HoldID]*tally
-	seeker   *pebble.Iterator // of Find
-	err      error
+	store     *Store
+	reader    pebble.Reader
+	batch     *pebble.Batch
+	head      head
+	journal   migrate.Journal
+	littered  bool
+	garbage   int64 // the bytes of that litter
+	tallies   map[HoldID]*tally
+	copies    []keptRow // for holds, and yet to be written
+	copyBytes int
+	seeker    *pebble.Iterator // of Find
+	err       error
 }
 
 func (tx *Tx) run(fn func(*Tx) error) error {
@@ -53,7 +55,7 @@ func (tx *Tx) Corrupt(err error) {
 }
 
 // Size is how many bytes a write transaction has written so far.
-func (tx *Tx) Size() int { return tx.batch.Len() }
+func (tx *Tx) Size() int { return tx.batch.Len() + tx.copyBytes }
 
 // Failed reports whether a read has failed. A loop that expects to make
 // progress must check it.

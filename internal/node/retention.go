@@ -154,6 +154,11 @@ func (r *retention) eraseDue(ctx context.Context) {
 		}
 		r.watched[store] = w
 	}
+	for store, w := range before {
+		if _, littered := r.watched[store]; !littered && !w.failed.IsZero() { // It may have been removed.
+			r.incidents.Clear(lateErasure(store))
+		}
+	}
 }
 
 func (r *retention) noteLate(store *kv.Store, litter kv.Litter, within time.Duration, cause error) {

@@ -161,6 +161,20 @@ func TestAFullHoldSaysSoAndStopsNothing(t *testing.T) {
 	})
 }
 
+func TestAHoldKeepsAllThatOneSmallRequestDeletes(t *testing.T) {
+	Run(t, func(w *World) {
+		a := w.NewRelay("a.example")
+		terms{writers: relays(a)}.share()
+		a.Start()
+		id, keys := a.hold(&apiv1.HoldTerms{Collection: notes}), numbered("k", 10)
+		a.putAll(keys, strings.Repeat("v", 1<<20))
+		a.writeEach(keys, deleteOf)
+		a.Kill()
+		a.Start()
+		same(w, "counted and exported", fmt.Sprint(a.holds()[0].GetItems(), strings.Count(a.kept(id), "deleted:v")), "10 10")
+	})
+}
+
 func TestNoOldDataEndsAHoldOrUndoesItsRelease(t *testing.T) {
 	for name, copyOf := range comebacks {
 		t.Run(name, func(t *testing.T) {
