@@ -4,8 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
-	"text/tabwriter"
 
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
@@ -33,16 +31,14 @@ The relay may be running or stopped. Backups keep what they have.`,
 		if err != nil {
 			return err
 		}
-		var text strings.Builder
-		table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
-		fmt.Fprint(table, row("STORE", "BEFORE", "AFTER"))
 		for _, store := range res.GetStores() {
-			fmt.Fprint(table, row(store.GetSubject(), humanize.IBytes(store.GetBytesBefore()), humanize.IBytes(store.GetBytesAfter())))
 			if store.GetError() != "" {
 				err = errors.Join(err, fmt.Errorf("%s is not erased: %s", store.GetSubject(), store.GetError()))
 			}
 		}
-		return errors.Join(table.Flush(), a.print(toObject(res), "%s", text.String()), err)
+		return errors.Join(err, printAll(a, res.GetStores(), "No stores.", row("STORE", "BEFORE", "AFTER"), func(store *apiv1.CompactedStore) string {
+			return row(store.GetSubject(), humanize.IBytes(store.GetBytesBefore()), humanize.IBytes(store.GetBytesAfter()))
+		}))
 	})
 	return cmd
 }

@@ -11,7 +11,6 @@ import (
 	"maps"
 	"os"
 	"strings"
-	"text/tabwriter"
 	"time"
 
 	"github.com/dustin/go-humanize"
@@ -81,22 +80,15 @@ func (a *app) holdList() *cobra.Command {
 		if err != nil {
 			return err
 		}
-		var text strings.Builder
-		table := tabwriter.NewWriter(&text, 0, 0, 2, ' ', 0)
-		for i, h := range res.GetHolds() {
-			if i == 0 {
-				fmt.Fprint(table, row("ID", "ON", "SINCE", "ITEMS", "SIZE", "LIMIT", "MISSED", "NOTE"))
-			}
-			fmt.Fprint(table, row(h.GetId(), scopeOf(h), h.GetSince().AsTime().Format(time.RFC3339), h.GetItems(),
-				humanize.IBytes(h.GetBytes()), humanize.IBytes(h.GetTerms().GetMaxBytes()), h.GetMissed(), h.GetTerms().GetNote()))
+		for _, h := range res.GetHolds() {
 			if h.GetError() != "" {
 				a.note("what %s has kept is unknown: %s", h.GetId(), h.GetError())
 			}
 		}
-		if len(res.GetHolds()) == 0 && !a.json {
-			a.note("no hold is in force")
-		}
-		return errors.Join(table.Flush(), a.print(toObject(res), "%s", text.String()))
+		return printAll(a, res.GetHolds(), "No holds.", row("ID", "ON", "SINCE", "ITEMS", "SIZE", "LIMIT", "MISSED", "NOTE"), func(h *apiv1.Hold) string {
+			return row(h.GetId(), scopeOf(h), h.GetSince().AsTime().Format(time.RFC3339), h.GetItems(),
+				humanize.IBytes(h.GetBytes()), humanize.IBytes(h.GetTerms().GetMaxBytes()), h.GetMissed(), h.GetTerms().GetNote())
+		})
 	})
 	return cmd
 }

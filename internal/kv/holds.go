@@ -31,7 +31,7 @@ const (
 
 // HeldKind declares what holds keep, for the schema of a store that can have them.
 func HeldKind(name string) Kind {
-	return Kind{Tables: []string{holdingTable, keptTable}, Content: true, Kind: state.Kind{
+	return Kind{Tables: []string{holdingTable, keptTable}, Log: true, Content: true, Kind: state.Kind{
 		Name: name, Owner: "holds", Authority: state.Authoritative, Consistency: state.Synced, Encryption: state.Sealed,
 		Retention: "until the hold is released", BackedUp: true, Format: 1,
 		Needs: []state.Capability{state.Durable, state.Atomic, state.Ordered, state.Snapshot},
