@@ -43,6 +43,10 @@ previous release refuses the directory. Whatever is interrupted resumes.`,
 			if err == nil {
 				res, err = s.MigrateStores(ctx, req)
 			}
+			for req.OperationId = ""; err == nil && res.GetMore(); {
+				a.note("still migrating")
+				res, err = s.MigrateStores(ctx, req)
+			}
 			if err != nil {
 				return err
 			}

@@ -62,6 +62,9 @@ func (s *Store) rebuild(db *pebble.DB) error {
 func (s *Store) amend(db *pebble.DB, fn func(*Tx)) error {
 	batch := db.NewIndexedBatch()
 	tx := &Tx{store: s, reader: batch, batch: batch, head: s.head}
+	if journal := s.journal.Load(); journal != nil {
+		tx.journal = *journal
+	}
 	err := tx.run(func(tx *Tx) error { fn(tx); return nil })
 	if err == nil && !batch.Empty() {
 		if err := batch.Commit(pebble.NoSync); err != nil {

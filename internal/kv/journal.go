@@ -17,6 +17,7 @@ func encodeJournal(j migrate.Journal) []byte {
 
 // AdmitRow refuses, with a [migrate.TooNewError], a row of Export's that shows its
 // store to be too new for a release. That row comes before any of the store's own.
+// It also refuses a journal that Export would not have given.
 func (m Migrations) AdmitRow(subject string, key, value []byte) error {
 	if string(key) != journalTable {
 		return nil
@@ -28,6 +29,9 @@ func (m Migrations) AdmitRow(subject string, key, value []byte) error {
 func (m Migrations) admit(subject string, row []byte) (j migrate.Journal, err error) {
 	if err := json.Unmarshal(row, &j); err != nil {
 		return j, fmt.Errorf("the journal of %s does not decode: %w", subject, err)
+	}
+	if j.Tentative() || j.Done > j.Needs.Schema {
+		return j, fmt.Errorf("the journal of %s has a migration that is not final", subject)
 	}
 	return j, j.Needs.Admit(subject, m.Newest().Schema)
 }

@@ -132,5 +132,5 @@ func (e *Engine) Room(dir string) int64 {
 	if err != nil { // A file system that cannot say how full it is gets no guard.
 		return math.MaxInt64
 	}
-	return max(0, int64(usage.AvailBytes)-e.cfg.MinFree)
+	return max(0, int64(usage.AvailBytes)-e.space.minFree.Load())
 }

@@ -39,6 +39,9 @@ func Verify(ctx context.Context, h host.Host, dir string, source Source, scratch
 }
 
 func (s *storage) readBack(ctx context.Context, c *Contents) error {
+	if err := s.resumeMigrations(); err != nil {
+		return fmt.Errorf("the backup is intact, but a relay would not start with it: %w", err)
+	}
 	for _, group := range storeGroups {
 		stores, err := s.storesOf(group)
 		if err != nil {

@@ -139,7 +139,7 @@ func (s *storage) fillLedger(ctx context.Context) (names []string, damaged, err 
 		switch {
 		case err == nil:
 			names = append(names, name)
-		case refusal.ReasonOf(err) == refusal.Quarantined:
+		case refusal.ReasonOf(err) == refusal.Quarantined, refusal.ReasonOf(err) == refusal.ReadOnly: // Or stuck in a migration.
 			damaged = errors.Join(damaged, err)
 		default:
 			return nil, nil, fmt.Errorf("collection %s: %w", name, err)

@@ -51,7 +51,7 @@ func (s *storage) migrate(ctx context.Context, store *kv.Store, mode migrate.Mod
 	before, _ := r.Store.Journal()
 	err := r.Run(ctx, mode, s.engine.Final())
 	if after, err := r.Store.Journal(); err == nil && after != before {
-		s.log.Info("migrating", "store", store.Subject(), "stage", stageOf(after))
+		s.log.Info("migration advanced", "store", store.Subject(), "stage", stageOf(after))
 	}
 	if exists, _ := store.Exists(); err == nil || store.Err() != nil || !exists {
 		s.incidents.Clear(id)
@@ -97,6 +97,9 @@ func stuck(store *kv.Store) string {
 // stores' owners read them.
 func (s *storage) resumeMigrations() error {
 	stores, err := s.unmigrated()
+	if len(stores) > 0 {
+		s.log.Info("stores have migrations left; any that is offline runs first", "stores", len(stores))
+	}
 	for _, store := range stores {
 		if err := s.migrate(context.Background(), store, migrate.Starting); err != nil && stuck(store) != "" {
 			return fmt.Errorf("a store is half-migrated, and cannot resume: %w\n"+
@@ -140,7 +143,12 @@ func (s *storage) migrateAll(ctx context.Context, stores []*kv.Store, mode migra
 	return first
 }
 
+// errMore ends a call before a client or a proxy would. The next goes on from there.
+var errMore = errors.New("there is more to do")
+
 func (a admin) MigrateStores(ctx context.Context, req *apiv1.MigrateStoresRequest) (*apiv1.MigrateStoresResponse, error) {
+	ctx, cancel := context.WithTimeoutCause(ctx, time.Minute, errMore)
+	defer cancel()
 	return a.migrateStores(ctx, req, migrate.Serving)
 }
 
@@ -163,8 +171,9 @@ func (s *storage) migrateStores(ctx context.Context, req *apiv1.MigrateStoresReq
 	if err == nil && req.GetFinalize() {
 		stores, err = s.finalize(ctx, stores, mode)
 	}
+	more := err != nil && errors.Is(context.Cause(ctx), errMore)
 	switch {
-	case err == nil:
+	case err == nil || more:
 	case ctx.Err() != nil || refusal.ReasonOf(err) != "":
 		return nil, err
 	case errors.Is(err, migrate.ErrNoSpace):
@@ -173,6 +182,7 @@ func (s *storage) migrateStores(ctx context.Context, req *apiv1.MigrateStoresReq
 		return nil, refusal.Errorf(refusal.Unavailable, "%v", err)
 	}
 	res := s.plan(stores, migrate.First)
+	res.More = more
 	res.Migrations = slices.DeleteFunc(res.GetMigrations(), func(m *apiv1.Migration) bool {
 		return !slices.ContainsFunc(plan.GetMigrations(), func(left *apiv1.Migration) bool { return left.GetSchema() == m.GetSchema() })
 	})

@@ -101,6 +101,7 @@ func (r *restore) check(ctx context.Context, dir string, source Source, force bo
 	}
 	for _, check := range []func() error{
 		r.requireOwnKeys,
+		r.onStorage((*storage).admitStores),
 		func() error { return r.mayReplaceData(force) },
 		func() error { return r.archive.checkSpace(h, r.config.Paths.Data) },
 	} {

@@ -12,6 +12,7 @@ import (
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/backup"
 	"github.com/fedrelay/fedrelay/internal/kv"
+	"github.com/fedrelay/fedrelay/internal/migrate"
 	"github.com/fedrelay/fedrelay/internal/state"
 )
 
@@ -127,5 +128,11 @@ func (s *stream) enterRow(row backup.Item) error {
 		return malformed("the key %.64x in %s has a value, and %s has none", row.Name, s.subject, s.kind.Name)
 	}
 	s.key = append(s.key[:0], row.Name...)
+	err := migrations.AdmitRow(s.subject, row.Name, row.Value)
+	if _, tooNew := errors.AsType[*migrate.TooNewError](err); tooNew {
+		return fmt.Errorf("%w: %w", backup.ErrNewer, err)
+	} else if err != nil {
+		return malformed("%v", err)
+	}
 	return nil
 }

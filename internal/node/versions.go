@@ -52,7 +52,7 @@ func checkMigrations(all kv.Migrations) error {
 func (s *storage) admitStores() error {
 	err := s.eachStamp(func(string, migrate.Journal) {})
 	if _, tooNew := errors.AsType[*migrate.TooNewError](err); tooNew {
-		return fmt.Errorf("%w\nnothing was changed; install that release again", err)
+		return fmt.Errorf("%w\nnothing was changed; install that release again, or move the data aside and restore a backup from before it", err)
 	}
 	return errors.Join(err, checkMigrations(s.migrations))
 }

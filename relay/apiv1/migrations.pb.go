@@ -91,7 +91,9 @@ type MigrateStoresResponse struct {
 	// The schema that has been finalized. Any release that has it can run.
 	FinalSchema uint32 `protobuf:"varint,2,opt,name=final_schema,json=finalSchema,proto3" json:"final_schema,omitempty"`
 	// Those that had not ended when the call began, in order.
-	Migrations    []*Migration `protobuf:"bytes,3,rep,name=migrations,proto3" json:"migrations,omitempty"`
+	Migrations []*Migration `protobuf:"bytes,3,rep,name=migrations,proto3" json:"migrations,omitempty"`
+	// A minute was not enough. Call again, with another operation id or none.
+	More          bool `protobuf:"varint,4,opt,name=more,proto3" json:"more,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -145,6 +147,13 @@ func (x *MigrateStoresResponse) GetMigrations() []*Migration {
 		return x.Migrations
 	}
 	return nil
+}
+
+func (x *MigrateStoresResponse) GetMore() bool {
+	if x != nil {
+		return x.More
+	}
+	return false
 }
 
 // Migration is the way to one schema.
@@ -335,13 +344,14 @@ const file_fedrelay_v1_migrations_proto_rawDesc = "" +
 	"\x14MigrateStoresRequest\x12!\n" +
 	"\foperation_id\x18\x01 \x01(\tR\voperationId\x12\x17\n" +
 	"\adry_run\x18\x02 \x01(\bR\x06dryRun\x12\x1a\n" +
-	"\bfinalize\x18\x03 \x01(\bR\bfinalize\"\x8a\x01\n" +
+	"\bfinalize\x18\x03 \x01(\bR\bfinalize\"\x9e\x01\n" +
 	"\x15MigrateStoresResponse\x12\x16\n" +
 	"\x06schema\x18\x01 \x01(\rR\x06schema\x12!\n" +
 	"\ffinal_schema\x18\x02 \x01(\rR\vfinalSchema\x126\n" +
 	"\n" +
 	"migrations\x18\x03 \x03(\v2\x16.fedrelay.v1.MigrationR\n" +
-	"migrations\"\xfe\x01\n" +
+	"migrations\x12\x12\n" +
+	"\x04more\x18\x04 \x01(\bR\x04more\"\xfe\x01\n" +
 	"\tMigration\x12\x16\n" +
 	"\x06schema\x18\x01 \x01(\rR\x06schema\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +

@@ -470,7 +470,7 @@ type AdminServiceClient interface {
 	RevokeTenant(context.Context, *apiv1.RevokeTenantRequest) (*apiv1.RevokeTenantResponse, error)
 	// GetInventory lists each kind of state and each store, and no user data.
 	GetInventory(context.Context, *apiv1.GetInventoryRequest) (*apiv1.GetInventoryResponse, error)
-	// MigrateStores brings the stores to this release's schema, and returns when it has.
+	// MigrateStores brings the stores to this release's schema, for up to a minute.
 	MigrateStores(context.Context, *apiv1.MigrateStoresRequest) (*apiv1.MigrateStoresResponse, error)
 }
 
@@ -581,7 +581,7 @@ type AdminServiceHandler interface {
 	RevokeTenant(context.Context, *apiv1.RevokeTenantRequest) (*apiv1.RevokeTenantResponse, error)
 	// GetInventory lists each kind of state and each store, and no user data.
 	GetInventory(context.Context, *apiv1.GetInventoryRequest) (*apiv1.GetInventoryResponse, error)
-	// MigrateStores brings the stores to this release's schema, and returns when it has.
+	// MigrateStores brings the stores to this release's schema, for up to a minute.
 	MigrateStores(context.Context, *apiv1.MigrateStoresRequest) (*apiv1.MigrateStoresResponse, error)
 }
 
