@@ -20,6 +20,7 @@ import (
 	"github.com/fedrelay/fedrelay/internal/kv"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/internal/replica"
+	"github.com/fedrelay/fedrelay/internal/tenant"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
 
@@ -55,7 +56,8 @@ func FuzzStoredRecords(f *testing.F) {
 // refuses a token or goes on to the end from somewhere in the listing.
 func FuzzCursorsAndPageTokens(f *testing.F) {
 	const records = 8
-	ctx, set := context.Background(), fuzzedCollection(f, records)
+	ctx := tenant.With(context.Background(), &tenant.Caller{Grants: tenant.Grants{Role: tenant.Admin}})
+	set := fuzzedCollection(ctx, f, records)
 	list := func(token string, size uint32) (keys []string, next string, err error) {
 		page, err := set.List(ctx, &apiv1.ListRequest{Collection: "notes", PageToken: token, PageSize: size})
 		for _, r := range page.GetRecords() {
@@ -102,7 +104,7 @@ type ones struct{}
 
 func (ones) Read(b []byte) (int, error) { return copy(b, bytes.Repeat([]byte{1}, len(b))), nil }
 
-func fuzzedCollection(f *testing.F, records int) *replica.Set {
+func fuzzedCollection(ctx context.Context, f *testing.F, records int) *replica.Set {
 	h, log := host.System(), slog.New(slog.DiscardHandler)
 	h.FS, h.Rand = vfs.NewMem(), ones{}
 	ring, incidents := keys.NewRing(keys.Key{1}, h.Rand), incident.NewLog(h.Now, log)
@@ -126,7 +128,7 @@ func fuzzedCollection(f *testing.F, records int) *replica.Set {
 	for i := range records {
 		write.Mutations = append(write.Mutations, &apiv1.Mutation{Key: fmt.Sprint("k", i), Action: &apiv1.Mutation_Put{}})
 	}
-	if _, err := set.Write(context.Background(), write); err != nil {
+	if _, err := set.Write(ctx, write); err != nil {
 		f.Fatal(err)
 	}
 	return set
