@@ -22,16 +22,16 @@ func (m Migrations) AdmitRow(subject string, key, value []byte) error {
 	if string(key) != journalTable {
 		return nil
 	}
-	_, err := m.admit(subject, value)
+	j, err := m.admit(subject, value)
+	if err == nil && (j.Tentative() || j.Done > j.Needs.Schema) {
+		return fmt.Errorf("the journal of %s has a migration that is not final", subject)
+	}
 	return err
 }
 
 func (m Migrations) admit(subject string, row []byte) (j migrate.Journal, err error) {
 	if err := json.Unmarshal(row, &j); err != nil {
 		return j, fmt.Errorf("the journal of %s does not decode: %w", subject, err)
-	}
-	if j.Tentative() || j.Done > j.Needs.Schema {
-		return j, fmt.Errorf("the journal of %s has a migration that is not final", subject)
 	}
 	return j, j.Needs.Admit(subject, m.Newest().Schema)
 }

@@ -425,3 +425,28 @@ func TestACopyOfAStoreThatIsMigrating(t *testing.T) {
 	to.migrate(migrate.Serving, 1)
 	to.requireTables(pages{}, want)
 }
+
+func TestARepairInTheMiddleOfAMigration(t *testing.T) {
+	for name, c := range map[string]struct {
+		migration func() *kv.Migration
+		final     int
+		after     migrate.Stage
+	}{"starts over": {copying, 1, migrate.Waiting}, "resumes a final one": {moving, 2, migrate.Backfilling}} {
+		t.Run(name, func(t *testing.T) {
+			disk, want := written(t)
+			b := halfway(t, disk, c.migration(), c.final)
+			_ = b.View(func(tx *kv.Tx) error { tx.Corrupt(errors.New("planted")); return nil })
+			repair, err := b.Repair(t.Context(), kv.Owner{Audit: func(*kv.Audit) {}, Mend: func(*kv.Mending) {}})
+			b.must(err)
+			b.must(repair.Install())
+			b.close()
+			b = open(t, disk, c.migration())
+			defer b.close()
+			if stage := b.journal().Stage(2); stage != c.after {
+				t.Errorf("it is %s", stage)
+			}
+			b.migrate(migrate.Serving, 2)
+			b.requireTables(pages{}, want)
+		})
+	}
+}

@@ -90,8 +90,8 @@ func lockStorage(h host.Host, cfg *config.Relay, log *slog.Logger, metrics prome
 	s := newStorage(h, cfg, ring, log, metrics, more...)
 	s.lock = lock
 	for _, step := range []func() error{
-		s.engine.FinishRepairs, s.requireOwnKeyring,
-		s.admitStores, s.noticeWipe, s.finishRestore, s.findFinal, s.openLocal, s.openAudit, s.openDecisions, s.finishRemovals,
+		s.admitStores, s.engine.FinishRepairs, s.requireOwnKeyring,
+		s.noticeWipe, s.finishRestore, s.findFinal, s.openLocal, s.openAudit, s.openDecisions, s.finishRemovals,
 	} {
 		if err := step(); err != nil {
 			return nil, errors.Join(err, s.close())
