@@ -125,7 +125,7 @@ func (tx *Tx) Rows(table string) (rows int64) {
 // means that it could not tell.
 func (s *Store) Check(ctx context.Context, audit func(*Audit)) (v Verdict, err error) {
 	s.closeSoon()
-	for _, stage := range []func(*Audit){(*Audit).files, (*Audit).rows, (*Audit).holdings} {
+	for _, stage := range []func(*Audit){(*Audit).files, (*Audit).rows, (*Audit).forms, (*Audit).holdings} {
 		if err := s.inspect(ctx, byEngine, &v, stage); err != nil || len(v.Faults) > 0 {
 			return v, err
 		}

@@ -30,8 +30,9 @@ const (
 )
 
 // HeldKind declares what holds keep, for the schema of a store that can have them.
-func HeldKind(name string) Kind {
-	return Kind{Tables: []string{holdingTable, keptTable}, Log: true, Content: true, Kind: state.Kind{
+// isItem reads an item, for a check.
+func HeldKind(name string, isItem func(Kept) bool) Kind {
+	return Kind{isItem: isItem, Tables: []string{holdingTable, keptTable}, Log: true, Content: true, Kind: state.Kind{
 		Name: name, Owner: "holds", Authority: state.Authoritative, Consistency: state.Synced, Encryption: state.Sealed,
 		Retention: "until the hold is released", BackedUp: true, Format: 1,
 		Needs: []state.Capability{state.Durable, state.Atomic, state.Ordered, state.Snapshot},

@@ -214,6 +214,7 @@ func (r *Repair) mend(ctx context.Context, staged *Store, v *salvage, owner Owne
 		m.Warnf("its latest changes are lost, and are not counted here")
 	}
 	owner.Mend(m)
+	m.forms()
 	m.holdings()
 	if m.disown(reached); m.Fail(nil) {
 		return m.err

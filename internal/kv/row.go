@@ -15,8 +15,12 @@ func Key(table string, numbers ...uint64) []byte {
 	return key
 }
 
-// KeyNumber returns the i-th number of a key that Key made for table.
+// KeyNumber returns the i-th number of a key that Key made for table. One that is
+// too short, which only a check can have to do with, gives zero.
 func KeyNumber(key []byte, table string, i int) uint64 {
+	if len(key) < len(table)+8*(i+1) {
+		return 0
+	}
 	return binary.BigEndian.Uint64(key[len(table)+8*i:])
 }
 

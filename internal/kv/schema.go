@@ -31,6 +31,8 @@ type Kind struct {
 	// Rebuild is for a derived kind. It writes a bounded part of the tables, which
 	// were empty when from was nil, and returns where to go on, or nil at the end.
 	Rebuild func(tx *Tx, from []byte) (next []byte)
+
+	isItem func(Kept) bool // of a [HeldKind]
 }
 
 // Schema is all that one sort of store may hold. The engine writes no other key.

@@ -27,7 +27,7 @@ type Source struct {
 	Open func(step string) (io.Reader, error)
 	// MasterKey is the file of the key that opens it. Empty means the relay's own.
 	MasterKey string
-	// Import has the audit log call its restore an import.
+	// Import makes a restore an import, which takes no store that has a fault.
 	Import bool
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/backup"
+	"github.com/fedrelay/fedrelay/internal/decision"
 	"github.com/fedrelay/fedrelay/internal/host"
 )
 
@@ -30,12 +31,39 @@ func Verify(ctx context.Context, h host.Host, dir string, source Source, scratch
 	if err := a.unpack(ctx, h, scratch, log); err != nil {
 		return nil, err
 	}
+	if err := a.vet(ctx, h, scratch, storeGroups[:]...); err != nil {
+		return nil, err
+	}
 	c := &Contents{Domain: a.Domain, Created: a.Created, Peers: len(cfg.Peers), Collections: len(cfg.Collections)}
 	s := unpacked(h, scratch, a.ring, log)
 	if err := errors.Join(s.readBack(ctx, c), s.close()); err != nil {
 		return nil, err
 	}
 	return c, nil
+}
+
+// vet holds some groups of the stores unpacked in dir against their owners'
+// invariants, each store by itself: no two are snapshots of one instant.
+func (a *archive) vet(ctx context.Context, h host.Host, dir string, groups ...string) (err error) {
+	// What a quarantine logs would send the operator to repair a store that is about to go.
+	s := unpacked(h, dir, a.ring, slog.New(slog.DiscardHandler))
+	s.config.Domain, s.decisions = a.Domain, new(decision.Set)
+	defer func() { err = errors.Join(err, s.close()) }()
+	for _, group := range groups {
+		stores, err := s.storesOf(group)
+		if err != nil {
+			return err
+		}
+		for _, store := range stores {
+			if v, err := store.Check(ctx, s.ownerOf(store.Subject(), nil).Audit); err != nil {
+				return err
+			} else if len(v.Faults) > 0 {
+				return fmt.Errorf(`%w: in %s, %s; run "fedrelay store check" on the relay that wrote it, or use another`,
+					backup.ErrMalformed, store.Subject(), v.Faults[0])
+			}
+		}
+	}
+	return nil
 }
 
 func (s *storage) readBack(ctx context.Context, c *Contents) error {
@@ -48,9 +76,6 @@ func (s *storage) readBack(ctx context.Context, c *Contents) error {
 			return err
 		}
 		for _, store := range stores {
-			if err := store.Export(func(_, _ []byte) error { return ctx.Err() }); err != nil {
-				return err
-			}
 			if err := s.count(ctx, store.Subject(), c); err != nil {
 				return err
 			}

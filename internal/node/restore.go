@@ -113,7 +113,7 @@ func (r *restore) check(ctx context.Context, dir string, source Source, force bo
 }
 
 var errOtherRelay = errors.New("foreign backup: it is of another relay than the one whose keys are here, which init made separately; " +
-	"restore into an empty directory, with --master-key")
+	"use an empty directory, or one with only a relay.toml, and --master-key")
 
 func (r *restore) requireStopped() error {
 	if exists, err := r.host.Exists(filepath.Join(r.config.Paths.Ledger, lockFile)); err != nil || !exists {
@@ -235,7 +235,15 @@ func (r *restore) unpack(ctx context.Context, dir string) error {
 			return err
 		}
 	}
-	return r.archive.unpack(ctx, r.host, dir, r.log)
+	if err := r.archive.unpack(ctx, r.host, dir, r.log); err != nil {
+		return err
+	}
+	if r.archive.source.Import {
+		return r.archive.vet(ctx, r.host, dir, storeGroups[:]...)
+	}
+	// A backup may be the only copy, so a fault in its data is left for a repair. Its
+	// ledger is merged after the commit, when it is too late to refuse.
+	return r.archive.vet(ctx, r.host, dir, ledgerStores, ledgerRoot)
 }
 
 func (r *restore) writeKeys() error {

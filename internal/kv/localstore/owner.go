@@ -25,7 +25,7 @@ func decodes[T any](table string, read func(*kv.Fields) T) rule {
 func shaped[T any](table string, keyBytes int, read func(*kv.Fields) T) rule {
 	return rule{table, keyBytes, func(tx *kv.Tx, _, value []byte) bool {
 		read(tx.Fields(value))
-		return true
+		return value != nil
 	}}
 }
 

@@ -1,6 +1,7 @@
 package peerstore
 
 import (
+	"crypto/sha256"
 	"maps"
 
 	"github.com/fedrelay/fedrelay/internal/keys"
@@ -37,6 +38,7 @@ func audit(a *kv.Audit) {
 	s.late.audit(a, "late ids", s.in.next)
 	a.Count("dead rows that hold ids", holders, s.auditDead(a))
 	s.memos.audit(a)
+	a.Each(purgeTable, sha256.Size, func(key, _ []byte) { a.Get(key) })
 }
 
 // tally returns how many messages a run still has, and their size.
@@ -161,7 +163,17 @@ func (m *memos) audit(a *kv.Audit) {
 		_, _, _ = f.Uint(), f.Uint(), f.Time()
 		stored++
 	})
-	a.Each(refusalTable, refusalBytes, func(_, _ []byte) { stored++ })
+	a.Each(refusalTable, refusalBytes, func(_, row []byte) {
+		skipRefusals(a.Fields(row))
+		stored++
+	})
 	a.Count("cursors and refusals", m.count, stored)
 	a.Count("ages of cursors and refusals", m.count, aged)
+}
+
+// skipRefusals reads a row of them, which has at least one.
+func skipRefusals(f *kv.Fields) {
+	for more := true; more; more = f.More() {
+		_, _ = f.Uint(), f.Text()
+	}
 }

@@ -48,3 +48,8 @@ func ReadKept(k kv.Kept) queue.Held {
 	}
 	return m
 }
+
+func isKept(k kv.Kept) bool {
+	_, err := queue.Unpack(queue.Pack([]queue.Message{ReadKept(k).Message}))
+	return err == nil
+}

@@ -209,10 +209,19 @@ func (m *mender) ids(l *idLog, next *uint64) {
 // memos keeps all of the cursors or none. One that had lost its refusals would
 // answer a retransmission with "delivered", and without any the ids still tell.
 func (m *mender) memos() {
-	if m.Suspect(cursorTable, refusalTable, ageTable) {
+	var unread int64
+	m.Edit(func(tx *kv.Tx) { unread = tx.Rows(refusalTable) })
+	m.Sift(refusalTable, refusalBytes, func(tx *kv.Tx, _, row []byte) bool {
+		if skipRefusals(tx.Fields(row)); !tx.Failed() {
+			unread--
+		}
+		return true
+	})
+	lost := unread > 0 || m.Suspect(cursorTable, refusalTable, ageTable)
+	if lost {
 		m.Drop(cursorTable, refusalTable, ageTable)
 	}
-	if m.Suspect(cursorTable, refusalTable, ageTable, m.next.in.ids.table, lateTable) {
+	if lost || m.Suspect(m.next.in.ids.table, lateTable) {
 		m.Warnf("a message that the peer sends a second time may be taken for a new one")
 	}
 	memos := &m.next.memos

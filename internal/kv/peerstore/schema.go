@@ -61,7 +61,7 @@ var Schema = kv.NewSchema(
 		Tables: []string{deadBodyTable}, Log: true, Content: true, Shed: deadShelf().shed,
 	},
 
-	kv.HeldKind("peer.held"),
+	kv.HeldKind("peer.held", isKept),
 )
 
 const (

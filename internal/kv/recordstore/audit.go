@@ -77,6 +77,8 @@ func (c custodian) audit(a *kv.Audit) {
 		a.Faultf("its summary is not that of its feed")
 	}
 	c.auditSums(a, usage, digests)
+	a.Each(cursorTable, nameBytes, func(_, value []byte) { decodeCursor(a.Fields(value)) })
+	a.Each(provenTable, nameBytes, func(_, value []byte) { a.Fields(value).Uint() })
 	sum.auditJournal(a)
 	sum.auditExpiry(a)
 }
@@ -118,7 +120,7 @@ func (s *summary) auditExpiry(a *kv.Audit) {
 	a.Count("rows of its expiry table", int64(s.next-s.oldest), rows)
 	a.Count("bytes of operations", s.operationBytes, bytes)
 	a.Each(operationTable, nameBytes, func(_, value []byte) {
-		if n := a.Fields(value).Uint(); n < s.oldest || n >= s.next {
+		if n, _ := decodeOperation(a.Fields(value)); n < s.oldest || n >= s.next {
 			a.Faultf("an operation would never be forgotten")
 		}
 	})

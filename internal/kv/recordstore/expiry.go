@@ -37,9 +37,13 @@ func (t *transaction) Operation(id string) (op replica.Operation, ok bool) {
 	if !ok {
 		return op, false
 	}
-	f := t.tx.Fields(b)
-	f.Uint() // Its place in the expiry table.
-	op.At = f.Time()
+	_, op = decodeOperation(t.tx.Fields(b))
+	return op, true
+}
+
+// decodeOperation also returns its place in the expiry table.
+func decodeOperation(f *kv.Fields) (place uint64, op replica.Operation) {
+	place, op.At = f.Uint(), f.Time()
 	copy(op.Mutations[:], f.Bytes())
 	var origin string
 	for f.More() {
@@ -50,7 +54,7 @@ func (t *transaction) Operation(id string) (op replica.Operation, ok bool) {
 		r.Origin = origin
 		op.Results = append(op.Results, r)
 	}
-	return op, true
+	return place, op
 }
 
 func (t *transaction) SetOperation(id string, op replica.Operation) {

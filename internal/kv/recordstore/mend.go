@@ -60,7 +60,7 @@ func (c custodian) mend(m *kv.Mending) {
 func (o Opener) LedgerOwner(collection string, records *kv.Store) kv.Owner {
 	names := o.names(collection)
 	audit := func(a *kv.Audit) {
-		readMark(a.Tx)
+		a.Each(markTable, 0, func(_, _ []byte) { readMark(a.Tx) })
 		a.Each(tombstoneTable, nameBytes, func(key, value []byte) {
 			if !isTombstone(a.Tx, names, key, value) {
 				a.Faultf("key %x does not hold its tombstone", key)

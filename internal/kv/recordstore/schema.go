@@ -30,7 +30,7 @@ var Schema = kv.NewSchema(
 	kv.Kind{Kind: declare("records.journal", state.Authoritative, "until the ledger has it"), Tables: []string{journalTable}},
 	kv.Kind{Kind: declare("records.operations", state.Authoritative, "the collection's dedup_window"), Tables: []string{operationTable, expiryTable}},
 	kv.Kind{Kind: declare("records.cursors", state.Rebuildable, "as long as the collection"), Tables: []string{cursorTable, provenTable}},
-	kv.HeldKind("records.held"),
+	kv.HeldKind("records.held", func(k kv.Kept) bool { return !ReadKept(k).Deleted }),
 )
 
 // The tables of a ledger's store.

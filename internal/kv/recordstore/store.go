@@ -131,8 +131,7 @@ func (s *store) State(context.Context) (replica.State, error) {
 func (s *store) Member(_ context.Context, domain string) (m replica.Member, err error) {
 	err = s.kv.View(func(tx *kv.Tx) error {
 		if b, ok := tx.Get(named(s.names, cursorTable, []byte(domain))); ok {
-			f := tx.Fields(b)
-			m.Cursor = replica.Cursor{Position: f.Bytes(), Change: f.Uint(), Claimed: f.Bool(), Granted: f.Bool(), Refused: f.Uint()}
+			m.Cursor = decodeCursor(tx.Fields(b))
 		}
 		if b, ok := tx.Get(named(s.names, provenTable, []byte(domain))); ok {
 			m.Proven = tx.Fields(b).Uint()
@@ -140,6 +139,10 @@ func (s *store) Member(_ context.Context, domain string) (m replica.Member, err 
 		return nil
 	})
 	return m, err
+}
+
+func decodeCursor(f *kv.Fields) replica.Cursor {
+	return replica.Cursor{Position: f.Bytes(), Change: f.Uint(), Claimed: f.Bool(), Granted: f.Bool(), Refused: f.Uint()}
 }
 
 func (s *store) Has(_ context.Context, p history.Position) (has bool, err error) {

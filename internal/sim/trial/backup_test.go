@@ -30,9 +30,10 @@ func (t *trial) takeBackup(r *sim.Relay) {
 	t.backups[r.Domain] = backup{made, file.Bytes()}
 }
 
-// restore puts back a stopped relay's latest backup.
+// restore puts back a stopped relay's latest backup. An import is a restore with
+// more checks, which every backup of a sound relay must pass.
 func (t *trial) restore(r *sim.Relay) error {
-	source := node.Source{Open: func(string) (io.Reader, error) { return bytes.NewReader(t.backups[r.Domain].file), nil }}
+	source := node.Source{Import: true, Open: func(string) (io.Reader, error) { return bytes.NewReader(t.backups[r.Domain].file), nil }}
 	return r.Exec(func(h host.Host) error {
 		_, err := node.Restore(context.Background(), h, sim.Dir, source, true, r.Options.Log)
 		return err
