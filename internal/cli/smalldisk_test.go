@@ -122,4 +122,13 @@ func TestARealDiskFillsAndDrains(t *testing.T) {
 		t.Errorf("status does not name the cause:\n%s", status)
 	}
 	drain()
+
+	// With no reserve it cannot start. It says so, and loses nothing by trying.
+	must(t, errors.Join(a.stop(syscall.SIGKILL), os.RemoveAll(disk+"/data/reserve"), os.RemoveAll(disk+"/ledger/reserve")))
+	fillUp(t, other)
+	if out, err := a.command("serve").CombinedOutput(); err == nil || !strings.Contains(string(out), "no reserve is left") {
+		t.Errorf("serve ended with %v:\n%s", err, out)
+	}
+	must(t, errors.Join(os.Remove(other), a.start()))
+	drain()
 }

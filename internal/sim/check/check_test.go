@@ -134,6 +134,8 @@ func TestVerdicts(t *testing.T) {
 			s.refused(a, tracing("1"), "NOT_FOUND")
 		}},
 		{"an alarm over a power cut", "false alarm", func(s story) { s.Crashed(a); s.alarm(a, b) }},
+		{"a full disk that nobody filled", "refusal", func(s story) { s.refused(a, &apiv1.SendRequest{}, "DISK_FULL") }},
+		{"an ack that a full disk stops", "refusal", func(s story) { s.Filled(b); s.refused(b, &apiv1.AckRequest{}, "DISK_FULL") }},
 		{"a quarantine", "refusal", func(s story) { s.refused(b, &apiv1.AckRequest{}, "QUARANTINED") }},
 		{"a queue past its bound", "bound", func(s story) {
 			s.call(a, &apiv1.StatusRequest{}, &apiv1.StatusResponse{Peers: []*apiv1.PeerStatus{{Queued: 1 << 30}}})
