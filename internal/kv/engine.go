@@ -199,6 +199,11 @@ func (e *Engine) known() []*Store {
 	return slices.Collect(maps.Values(e.stores))
 }
 
+// Used returns the stores that are known to have had a change, or are quarantined.
+func (e *Engine) Used() []*Store {
+	return slices.DeleteFunc(e.known(), func(s *Store) bool { return s.Durable().Change == 0 && s.Err() == nil })
+}
+
 func (e *Engine) keepUp(ctx context.Context) {
 	tick := time.NewTicker(upkeepInterval)
 	defer tick.Stop()

@@ -8,7 +8,6 @@ import (
 	"strings"
 
 	"github.com/fedrelay/fedrelay/config"
-	"github.com/fedrelay/fedrelay/internal/incident"
 	"github.com/fedrelay/fedrelay/internal/kv"
 	"github.com/fedrelay/fedrelay/internal/kv/localstore"
 	"github.com/fedrelay/fedrelay/internal/kv/peerstore"
@@ -47,13 +46,8 @@ func (s *storage) storesNamed(names []string) (stores []*kv.Store, _ error) {
 	if err != nil {
 		return nil, err
 	}
-	for _, in := range s.incidents.List() { // Those whose directories have gone.
-		if in.Kind == incident.Corruption && placeOf(in.Subject).schema != nil && pick(all, in.Subject) == nil {
-			s.reloading <- struct{}{}
-			store, err := s.store(in.Subject)
-			if <-s.reloading; err != nil {
-				return nil, err
-			}
+	for _, store := range s.engine.Used() { // Its directory may have gone.
+		if pick(all, store.Subject()) == nil {
 			all = append(all, store)
 		}
 	}
