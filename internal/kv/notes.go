@@ -105,12 +105,12 @@ func (s *Store) lastClosing() (c closing) {
 // verify comes before Pebble opens the store. Each open begins a new manifest,
 // so a closing that names an older one has nothing more to say of the files.
 func (c closing) verify(s *Store) error {
-	if c == (closing{}) {
-		return nil
-	}
 	files, err := s.listFiles()
-	if err != nil || newest(files.manifests).number != c.manifest.number {
+	if err != nil {
 		return err
+	}
+	if c == (closing{}) || newest(files.manifests).number != c.manifest.number {
+		return s.verifyCrashed(files)
 	}
 	for _, pair := range [][2]file{{c.manifest, newest(files.manifests)}, {c.log, newest(files.logs)}} {
 		switch was, is := pair[0], pair[1]; {

@@ -139,7 +139,7 @@ func (r *Repair) build(ctx context.Context, owner Owner) error {
 	var behind, unsound bool
 	err = r.stage(v, func(staged *Store) error {
 		err := staged.View(func(tx *Tx) error {
-			behind = slices.ContainsFunc(reached, func(p history.Position) bool { return !tx.Has(p) })
+			behind = v.cut || slices.ContainsFunc(reached, func(p history.Position) bool { return !tx.Has(p) })
 			return nil
 		})
 		if err != nil || len(v.gaps) > 0 || errors.As(r.store.Damage(), new(lackError)) {

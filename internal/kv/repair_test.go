@@ -204,3 +204,48 @@ func TestSalvagePassesOverEachBadBlock(t *testing.T) {
 		}
 	})
 }
+
+// After a crash Pebble would open each of these, without some of its rows.
+func TestDamageAfterACrashIsNotTakenForATornWrite(t *testing.T) {
+	for name, c := range map[string]struct {
+		restarts bool
+		pick     func(directory) file
+		change   func([]byte) []byte
+	}{
+		"log":                        {false, func(d directory) file { return newest(d.logs) }, func(b []byte) []byte { b[len(b)/3]++; return b }},
+		"manifest":                   {false, func(d directory) file { return newest(d.manifests) }, func(b []byte) []byte { b[len(b)-3]++; return b }},
+		"manifest, in a later epoch": {true, func(d directory) file { return newest(d.manifests) }, func(b []byte) []byte { return b[:len(b)-3] }},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				disk := vfs.NewCrashableMem()
+				s := storeOf(t, startEngine(t, disk), "s")
+				succeed(t, s.Update(setting("a")))
+				if s.closeSoon(); c.restarts {
+					disk = disk.CrashClone(vfs.CrashCloneCfg{})
+					s = storeOf(t, startEngine(t, disk), "s")
+				}
+				for i := range 9 {
+					succeed(t, s.Update(setting(fmt.Sprint("b", i))))
+				}
+				synctest.Wait()
+				succeed(t, s.engine.cfg.Host.SyncDir(s.dir))
+				files, err := s.listFiles()
+				succeed(t, err)
+				disk = disk.CrashClone(vfs.CrashCloneCfg{})
+				rewrite(t, disk, "/data/s/"+c.pick(files).name, c.change)
+
+				s = storeOf(t, startEngine(t, disk), "s")
+				if got, err := contents(s); refusal.ReasonOf(err) != refusal.Quarantined {
+					t.Fatalf("it serves %d of 10 rows (%v)", len(got), err)
+				}
+				r, err := s.Repair(t.Context(), noOwner)
+				succeed(t, err)
+				succeed(t, r.Install())
+				if s.Revive(); r.Whole || !holds(t, s, "a") || !holds(t, s, "b0") {
+					t.Errorf("the repair says %+v", r.Report)
+				}
+			})
+		})
+	}
+}

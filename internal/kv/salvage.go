@@ -34,6 +34,7 @@ type salvage struct {
 	erased []rangeDeletion
 
 	gaps     gaps
+	cut      bool // the last log has lost commits that were synced
 	findings []string
 	err      error // the machine's trouble, which is no damage
 }
@@ -87,29 +88,37 @@ func (v *salvage) lose(from, to []byte, err error) {
 	}
 }
 
+func (s *Store) newSalvage(ctx context.Context) *salvage {
+	return &salvage{store: s, ctx: ctx, sealer: s.unwrap(s.readNote(spareKeyNote)), gaps: gaps{}}
+}
+
+// surveyAll adds tables, and looks there for the data key if there is no spare.
+func (v *salvage) surveyAll(tables []file) {
+	for _, f := range tables {
+		v.survey(f.name)
+	}
+	if row := v.find(dataKeyTable); v.sealer == nil && len(row.sealed) > 0 {
+		v.sealer = v.store.unwrap(row.sealed[1:])
+	}
+}
+
 func (s *Store) beginSalvage(ctx context.Context) (*salvage, error) {
 	files, err := s.listFiles()
 	if err != nil {
 		return nil, err
 	}
-	v := &salvage{store: s, ctx: ctx, sealer: s.unwrap(s.readNote(spareKeyNote)), gaps: gaps{}}
+	v := s.newSalvage(ctx)
 	live, err := s.liveTables(files)
 	if err != nil {
 		v.lose(nil, nil, fmt.Errorf("its list of files is of no use, so all were read: %w", err))
 		live = files.tables
 	}
-	for _, f := range live {
-		v.survey(f.name)
-	}
-	if row := v.find(dataKeyTable); v.sealer == nil && len(row.sealed) > 0 {
-		v.sealer = s.unwrap(row.sealed[1:])
-	}
-	if v.sealer == nil {
+	if v.surveyAll(live); v.sealer == nil {
 		v.lose(nil, nil, errors.New("both copies of its data key are lost, so nothing in it can be read"))
 		v.tables, v.erased = nil, nil
 		return v, v.err
 	}
-	v.readLogs(files.logs, v.head())
+	v.cut = v.readLogs(files.logs, v.head()) && s.verifyLog(newest(files.logs)) != nil
 	return v, v.err
 }
 
@@ -129,9 +138,9 @@ func (v *salvage) find(key string) version {
 // head returns the latest position in what has been read.
 func (v *salvage) head() history.Position { return v.position(v.find(headTable)) }
 
-// position returns what a version of the head says, or else zero.
+// position returns what a version of the head, or of an epoch's end, says; or else zero.
 func (v *salvage) position(row version) (p history.Position) {
-	if string(row.key) == headTable {
+	if string(row.key) == headTable || bytes.HasPrefix(row.key, Key(endedTable)) {
 		b, _ := v.sealer.Open(nil, row.sealed, row.key)
 		p, _, _ = history.Cut(b)
 	}
@@ -139,7 +148,7 @@ func (v *salvage) position(row version) (p history.Position) {
 }
 
 // liveTables leaves out those that a crash has left behind, which hold old rows.
-func (s *Store) liveTables(files directory) (live []file, _ error) {
+func (s *Store) liveTables(files directory) ([]file, error) {
 	if len(files.manifests) == 0 {
 		return nil, errors.New("there is no manifest")
 	}
@@ -150,6 +159,14 @@ func (s *Store) liveTables(files directory) (live []file, _ error) {
 	if err := s.readToEnd(manifest); err != nil {
 		return nil, err
 	}
+	if err := s.verifyManifest(files); err != nil {
+		return nil, err
+	}
+	return s.listedTables()
+}
+
+// listedTables returns those that Pebble would use.
+func (s *Store) listedTables() (live []file, _ error) {
 	options := s.options()
 	options.ReadOnly, options.FS, options.EventListener = true, tablesOnly{options.FS}, &pebble.EventListener{
 		DataCorruption: func(pebble.DataCorruptionInfo) {},
@@ -179,8 +196,9 @@ func (fs tablesOnly) List(dir string) ([]string, error) {
 // has flushed, to use the files again, and the head that each commit writes tells
 // those apart. The rest fitted into its memtables, and so fits in memory.
 //
-// A log that only lacks its end leaves no gap: that is an earlier state.
-func (v *salvage) readLogs(logs []file, flushed history.Position) {
+// A log that only lacks its end leaves no gap, as that is an earlier state. It is
+// reported as torn.
+func (v *salvage) readLogs(logs []file, flushed history.Position) (torn bool) {
 	var next pebble.SeqNum
 	var unread error // since the last commit
 	visit := func(batch []byte) {
@@ -210,6 +228,7 @@ func (v *salvage) readLogs(logs []file, flushed history.Position) {
 		}
 	}
 	slices.SortFunc(v.logged, version.compare)
+	return unread != nil
 }
 
 func decodeBatch(batch []byte) (rows []version, erased []rangeDeletion) {
