@@ -99,8 +99,14 @@ func (e erasure) renewLogs(ctx context.Context) error {
 	return err
 }
 
-func (e erasure) flushMemory(ctx context.Context) error {
-	flushed, err := e.db.AsyncFlush()
+// flushMemory begins between commits and syncs. Pebble would wait for the disk with
+// its commit lock held, and a simulated clock stands still while anyone waits for that.
+func (e erasure) flushMemory(ctx context.Context) (err error) {
+	var flushed <-chan struct{}
+	e.Exclusive(func() {
+		e.flush()
+		flushed, err = e.db.AsyncFlush()
+	})
 	if err != nil {
 		return err
 	}
@@ -135,8 +141,11 @@ func (s *Store) compact(ctx context.Context) error {
 	}
 	db := s.db
 	s.addUsers(1)
-	s.end()
 	defer s.addUsers(-1)
+	// It begins with a flush, for which see flushMemory. Nothing says when that has
+	// begun, and on a real clock it does not matter.
+	s.flush()
+	time.AfterFunc(time.Millisecond, s.end)
 	// In parallel, Pebble takes each group of overlapping tables by itself, and
 	// leaves alone those that overlap none.
 	return db.Compact(ctx, []byte{0}, []byte{0xff}, true)
