@@ -65,6 +65,7 @@ func (s *storm) treat(m *machine, now bool) {
 		}
 		return
 	}
+	s.T.Logf("the repair of %s was %s", w.subject, repair.GetOutcome())
 	if m.wound = nil; m.Running() { // The checker is to see the incident before anything can take it.
 		_, _ = call(s.trial, m.Domain, m.Client.Status, &apiv1.StatusRequest{})
 	}
