@@ -72,7 +72,8 @@ func TestRepairKeepsPausesAndHolds(t *testing.T) {
 		a, b := stocked(w)
 		a.Start()
 		id := a.hold(&apiv1.HoldTerms{Domain: b.Domain, Mailbox: "box"})
-		a.expect("box", "in0", "in1")
+		a.expectFirst("in0") // One Ack takes its runs in no order.
+		a.expectFirst("in1")
 		w.must(failure(a.PausePeer(context.Background(), &apiv1.PausePeerRequest{Domain: b.Domain})))
 		a.Stop()
 		without("H")(a, ofB)
