@@ -37,6 +37,7 @@ type Relay struct {
 		// EraseWithin is how long what has been deleted may stay in the files.
 		EraseWithin time.Duration
 	}
+	Postgres Postgres
 
 	// Peers is keyed by domain, in the form that ParseDomain returns.
 	Peers map[string]Peer

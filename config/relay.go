@@ -27,6 +27,7 @@ func loadRelay(files Files, dir, from string) (*Relay, error) {
 	r.decode(relaySubject, f, r.fields())
 	r.check(f)
 	r.checkPaths(f)
+	r.checkPostgres(f)
 	r.defaults.checkTuning(f, defaultsPrefix)
 	switch {
 	case !f.Has("advertise"):
@@ -52,6 +53,7 @@ func defaultRelay(dir string) *Relay {
 	r.Paths.AdminToken = filepath.Join(dir, "keys", "admin.token")
 	r.Storage.MinFree = 256 * mib
 	r.Storage.EraseWithin = day
+	r.Postgres.MaxConnections, r.Postgres.Timeout = 4, 30*time.Second
 	return r
 }
 
@@ -75,7 +77,7 @@ func (r *Relay) fields() tomlfile.Fields {
 
 // startFields are those that a running relay cannot change.
 func (r *Relay) startFields() tomlfile.Fields {
-	return tomlfile.Fields{
+	fields := tomlfile.Fields{
 		"domain":             text(&r.Domain, ParseDomain),
 		"listen":             text(&r.Listen, bindAddress(linkPort)),
 		"api":                text(&r.API, bindAddress(apiPort)),
@@ -89,6 +91,8 @@ func (r *Relay) startFields() tomlfile.Fields {
 		"paths.keyring":      text(&r.Paths.Keyring, r.resolve),
 		"paths.admin_token":  text(&r.Paths.AdminToken, r.resolve),
 	}
+	maps.Copy(fields, r.postgresFields())
+	return fields
 }
 
 func (r *Relay) resolve(path string) (string, error) {

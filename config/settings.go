@@ -122,6 +122,7 @@ func (r *Relay) Succeed(old *Relay) (applied, waiting []Change) {
 		}
 	}
 	r.Domain, r.Listen, r.API, r.APITLS, r.APIPlaintext, r.Paths = old.Domain, old.Listen, old.API, old.APITLS, old.APIPlaintext, old.Paths
+	r.Postgres = old.Postgres
 	return applied, waiting
 }
 

@@ -51,24 +51,29 @@ var allowed = map[string]string{
 	"internal/mail":      basics + "internal/tenant peers queue relay/apiv1",
 	"internal/server":    basics + "internal/page internal/tenant internal/wire relay/apiv1/...",
 
+	// PostgreSQL, and the bridge to an application's database.
+	"internal/postgres": "internal/migrate",
+	"internal/bridge":   basics + "conflict internal/postgres internal/tenant queue relay/apiv1",
+
 	// The Pebble engine, which only internal/node knows of.
 	"internal/kv":             basics,
 	"internal/kv/localstore":  basics + "internal/kv peers",
 	"internal/kv/peerstore":   basics + "internal/kv queue",
 	"internal/kv/recordstore": basics + "conflict internal/kv internal/replica tombstones",
 
-	"internal/node": basics + "conflict internal/backup internal/kv/... internal/mail internal/replica internal/server " +
+	"internal/node": basics + "conflict internal/backup internal/bridge internal/kv/... internal/mail internal/replica internal/server " +
 		"internal/diagnosis internal/setup internal/tenant peers queue relay/apiv1/... tombstones",
 	"relay":         whole,
 	"internal/demo": whole,
 	"internal/lab":  whole,
 	"bench/...":     whole + "bench/... internal/lab",
-	"internal/cli":  whole + "bench internal/tenant internal/backup internal/demo internal/diagnosis",
+	"internal/cli":  whole + "bench internal/bridge internal/postgres internal/tenant internal/backup internal/demo internal/diagnosis",
 	"cmd/fedrelay":  "internal/cli",
 
 	// For tests alone. The checker must know nothing but the API.
-	"internal/sim":       whole,
-	"internal/sim/check": "relay/apiv1 relay/client",
+	"internal/sim":             whole,
+	"internal/postgres/pgtest": "internal/postgres",
+	"internal/sim/check":       "relay/apiv1 relay/client",
 }
 
 const (
@@ -82,7 +87,8 @@ var confined = map[string]string{
 	"github.com/quic-go/...":            "peers bench/...", // The benchmark measures bare QUIC too.
 	"github.com/sony/gobreaker/...":     "peers",
 	"github.com/nats-io/...":            "",
-	"testing/...":                       "internal/sim",
+	"testing/...":                       "internal/sim internal/postgres/pgtest",
+	"github.com/jackc/...":              "internal/postgres/... internal/bridge",
 }
 
 // pure are the packages that do no I/O, and effects what they therefore do without.

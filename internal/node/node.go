@@ -15,6 +15,7 @@ import (
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/conflict"
+	"github.com/fedrelay/fedrelay/internal/bridge"
 	"github.com/fedrelay/fedrelay/internal/certs"
 	"github.com/fedrelay/fedrelay/internal/host"
 	"github.com/fedrelay/fedrelay/internal/keys"
@@ -48,6 +49,7 @@ type Node struct {
 	records *replica.Set
 	network *peers.Network
 	server  *server.Server
+	bridge  *bridge.Bridge // nil without [postgres]
 	apiAddr net.Addr
 	waiters mail.Waiters
 
@@ -159,8 +161,15 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 	}
 	n.closers = append(n.closers, n.network.Close, n.keepMigrating(), n.retain())
 
+	messages := mail.New(n.network, &n.waiters)
+	if err := n.startBridge(messages, metrics); err != nil {
+		if listener != nil {
+			err = errors.Join(err, listener.Close())
+		}
+		return err
+	}
 	n.server = server.New(server.Config{
-		Messages: mail.New(n.network, &n.waiters), Records: n.records, Admin: admin{Node: n},
+		Messages: messages, Records: n.records, Admin: admin{Node: n},
 		Tenants: n.tenants, Operations: n.local, Audit: n.auditCall, Registry: metrics, Log: n.log, Now: h.Now,
 	})
 	n.closers = append(n.closers, n.server.Close)

@@ -19,15 +19,16 @@ func hashToken(token string) tokenHash { return sha256.Sum256([]byte(token)) }
 // table is the valid tokens at one moment. A change makes a new one, so that
 // calls read it without a lock.
 type table struct {
-	callers map[tokenHash]*Caller
-	scopes  map[*Caller]queue.Scope
+	callers      map[tokenHash]*Caller
+	scopes       map[*Caller]queue.Scope
+	applications map[string]*Caller // by name
 }
 
 // publish makes the table that follows from the tenants' latest steps, and ends
 // the calls of the tokens that it lacks.
 func (r *Registry) publish() {
 	old := r.table.Load()
-	next := &table{callers: map[tokenHash]*Caller{r.adminHash: r.admin}}
+	next := &table{callers: map[tokenHash]*Caller{r.adminHash: r.admin}, applications: map[string]*Caller{}}
 	for name, s := range r.latest {
 		if s.Revoked {
 			continue
@@ -38,6 +39,9 @@ func (r *Registry) publish() {
 			c.life, c.end = context.WithCancel(context.Background())
 		}
 		next.callers[tokenHash(s.Hash)] = c
+		if c.Role == Application {
+			next.applications[name] = c
+		}
 	}
 	next.divideMailboxes()
 	r.table.Store(next)

@@ -1,0 +1,190 @@
+// Package bridge joins a relay to an application's own PostgreSQL database: it
+// empties the outbox there, fills the inbox, and mirrors collections.
+package bridge
+
+import (
+	"context"
+	"log/slog"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/postgres"
+	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/tenant"
+	"github.com/fedrelay/fedrelay/relay/apiv1"
+)
+
+const (
+	// A loop that fails waits from minBackoff to maxBackoff before it starts again.
+	minBackoff = 50 * time.Millisecond
+	maxBackoff = 2 * time.Second
+	// checkEvery is how often the database is examined, and how long a part has to
+	// run before its last failure is forgotten.
+	checkEvery = time.Second
+)
+
+// Messages is what the bridge needs of the message service.
+type Messages interface {
+	SendMany(context.Context, *apiv1.SendManyRequest) (*apiv1.SendManyResponse, error)
+	Fetch(context.Context, *apiv1.FetchRequest) (*apiv1.FetchResponse, error)
+	Ack(context.Context, *apiv1.AckRequest) (*apiv1.AckResponse, error)
+	Nack(context.Context, *apiv1.NackRequest) (*apiv1.NackResponse, error)
+}
+
+// Records is what the bridge needs of the record service.
+type Records interface {
+	Write(context.Context, *apiv1.WriteRequest) (*apiv1.WriteResponse, error)
+
+	Changes(context.Context, *apiv1.ChangesRequest) (*apiv1.ChangesResponse, error)
+}
+
+// Config is the relay that a bridge belongs to.
+type Config struct {
+	config.Postgres
+	Host     host.Host
+	Domain   string
+	Messages Messages
+	Records  Records
+	Tenants  *tenant.Registry
+	Registry prometheus.Registerer
+	Log      *slog.Logger
+}
+
+// Bridge is a running bridge.
+type Bridge struct {
+	Config
+	db     *postgres.DB
+	health *health
+	stop   context.CancelFunc
+	done   sync.WaitGroup
+}
+
+// A part is a loop that runs while the database is fit for use. It returns when
+// its context ends or at its first failure, and is then started again. Its error
+// is logged and shown, so it must hold no value.
+type part struct {
+	name string
+	run  func(context.Context) error
+}
+
+func (b *Bridge) parts() []part {
+	var parts []part
+	return parts
+}
+
+// Start returns at once, whatever state the database is in.
+func Start(c Config) (*Bridge, error) {
+	db, err := postgres.Open(postgres.Options{URL: c.URL, PasswordFile: c.PasswordFile, MaxConnections: c.MaxConnections, Timeout: c.Timeout})
+	if err != nil {
+		return nil, err
+	}
+	b := &Bridge{Config: c, db: db, health: newHealth(c.Log)}
+	c.Registry.MustRegister(db, b.health)
+	ctx, stop := context.WithCancel(context.Background())
+	b.stop = stop
+	parts := b.parts()
+	b.done.Go(func() {
+		b.keep(ctx, part{database, func(ctx context.Context) error { return b.serve(ctx, parts) }})
+	})
+	return b, nil
+}
+
+// Close returns once nothing of the bridge uses the relay or the database.
+func (b *Bridge) Close() error {
+	b.stop()
+	b.done.Wait()
+	b.db.Close()
+	return nil
+}
+
+// serve runs the parts for as long as the database passes its checks.
+func (b *Bridge) serve(ctx context.Context, parts []part) error {
+	if err := b.check(ctx); err != nil {
+		return err
+	}
+	b.health.report(database, nil)
+	var running sync.WaitGroup
+	defer running.Wait()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	for _, p := range parts {
+		running.Go(func() { b.keep(ctx, p) })
+	}
+	for sleep(ctx, checkEvery) {
+		if err := b.check(ctx); err != nil {
+			return err
+		}
+	}
+	return ctx.Err()
+}
+
+func (b *Bridge) check(ctx context.Context) error {
+	return b.db.Tx(ctx, "check", func(ctx context.Context, tx pgx.Tx) error {
+		if err := Schema.CheckRole(ctx, tx, ""); err != nil {
+			return err
+		}
+		return Schema.Check(ctx, tx)
+	})
+}
+
+// keep runs a part again and again, until ctx ends.
+func (b *Bridge) keep(ctx context.Context, p part) {
+	for backoff := minBackoff; ; backoff = min(2*backoff, maxBackoff) {
+		start := time.Now()
+		err := b.attempt(ctx, p)
+		if ctx.Err() != nil {
+			return
+		}
+		b.health.report(p.name, err)
+		if time.Since(start) > maxBackoff {
+			backoff = minBackoff
+		}
+		if !sleep(ctx, backoff/2+time.Duration(b.Host.Jitter()*float64(backoff/2))) {
+			return
+		}
+	}
+}
+
+// attempt forgets a part's last failure once it has run for a while. The
+// database's is forgotten only when it passes a check, as that may hang.
+func (b *Bridge) attempt(ctx context.Context, p part) error {
+	if p.name != database {
+		defer time.AfterFunc(checkEvery, func() { b.health.report(p.name, nil) }).Stop()
+	}
+	return p.run(ctx)
+}
+
+// sleep reports whether ctx lasted that long.
+func sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-time.After(d):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// as returns a context whose calls to the relay are those of a row's tenant, with
+// the grants that it has now.
+func (b *Bridge) as(ctx context.Context, name string) (context.Context, error) {
+	caller := b.Tenants.Named(name)
+	if caller == nil {
+		return nil, refusal.Errorf(refusal.Unauthenticated, "the relay has no tenant %.100q, or has revoked it; add it with: fedrelay tenant add", name)
+	}
+	return tenant.With(ctx, caller), nil
+}
+
+// tenants lists those that have a role in the database. The default one is "".
+func (b *Bridge) tenants(ctx context.Context) (names []string, err error) {
+	err = b.db.Tx(ctx, "tenants", func(ctx context.Context, tx pgx.Tx) error {
+		rows, _ := tx.Query(ctx, "SELECT DISTINCT tenant FROM fedrelay.roles WHERE kind = 'app' ORDER BY tenant")
+		names, err = pgx.CollectRows(rows, pgx.RowTo[string])
+		return err
+	})
+	return names, err
+}

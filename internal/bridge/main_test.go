@@ -1,0 +1,42 @@
+package bridge_test
+
+import (
+	"testing"
+
+	"github.com/fedrelay/fedrelay/internal/bridge"
+	"github.com/fedrelay/fedrelay/internal/postgres/pgtest"
+)
+
+func TestMain(m *testing.M) {
+	defer pgtest.StopShared()
+	m.Run()
+}
+
+// setUp migrates a database, and grants its relay's role and, as the default
+// tenant, its application's.
+func setUp(t testing.TB, d *pgtest.Database) *pgtest.Database {
+	t.Helper()
+	owner := d.Open(t, d.Owner)
+	defer owner.Close()
+	if _, _, err := bridge.Schema.Apply(t.Context(), owner); err != nil {
+		t.Fatal(err)
+	}
+	if err := bridge.GrantRelay(t.Context(), owner, d.Relay); err != nil {
+		t.Fatal(err)
+	}
+	if err := bridge.GrantApp(t.Context(), owner, d.App, ""); err != nil {
+		t.Fatal(err)
+	}
+	return d
+}
+
+// tenantRole makes a role that acts as a tenant.
+func tenantRole(t testing.TB, d *pgtest.Database, tenant string) string {
+	t.Helper()
+	owner, role := d.Open(t, d.Owner), d.Role(t, tenant)
+	defer owner.Close()
+	if err := bridge.GrantApp(t.Context(), owner, role, tenant); err != nil {
+		t.Fatal(err)
+	}
+	return role
+}

@@ -1,0 +1,77 @@
+package bridge
+
+import (
+	"context"
+	"embed"
+	"fmt"
+	"io/fs"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/fedrelay/fedrelay/internal/migrate"
+	"github.com/fedrelay/fedrelay/internal/postgres"
+)
+
+//go:embed schema/*.sql
+var sources embed.FS
+
+// Schema is the bridge's tables and functions. A table with tenants' rows has a
+// column "tenant" that leads its keys, and is passed to fedrelay.confine. What a
+// role may do is a row of fedrelay.privileges.
+var Schema = postgres.Schema{
+	Name: "fedrelay",
+	Migrations: []postgres.Migration{
+		{Name: "outbox, inbox and records", SQL: source("schema/*.sql"), Needs: migrate.Needs{Schema: migrate.First, Release: "0.1.0"}},
+	},
+	Migrate: "fedrelay postgres migrate --url OWNER_URL",
+	Grant:   "fedrelay postgres grant --url OWNER_URL --relay ROLE",
+}
+
+// source joins embedded files, in order of name. Reading them cannot fail.
+func source(pattern string) string {
+	names, _ := fs.Glob(sources, pattern)
+	texts := make([]string, len(names))
+	for i, name := range names {
+		text, _ := sources.ReadFile(name)
+		texts[i] = string(text)
+	}
+	return strings.Join(texts, "\n")
+}
+
+// GrantRelay lets a role be a relay's. The database is opened as the schema's owner.
+func GrantRelay(ctx context.Context, db *postgres.DB, role string) error {
+	return grant(ctx, db, role, "relay", nil)
+}
+
+// GrantApp lets a role be an application's, as a tenant or, with "", as the default one.
+func GrantApp(ctx context.Context, db *postgres.DB, role, tenant string) error {
+	return grant(ctx, db, role, "app", &tenant)
+}
+
+func grant(ctx context.Context, db *postgres.DB, role, kind string, tenant *string) error {
+	return db.Tx(ctx, "grant", func(ctx context.Context, tx pgx.Tx) error {
+		if err := Schema.Lock(ctx, tx); err != nil {
+			return err
+		}
+		if err := Schema.Check(ctx, tx); err != nil {
+			return err
+		}
+		if err := Schema.CheckRole(ctx, tx, role); err != nil {
+			return err
+		}
+		var has string
+		err := tx.QueryRow(ctx, `
+			INSERT INTO fedrelay.roles AS r VALUES ($1, $2, $3)
+			ON CONFLICT (role) DO UPDATE SET tenant = CASE r.kind WHEN $2 THEN $3 ELSE r.tenant END
+			RETURNING kind`, role, kind, tenant).Scan(&has)
+		if err != nil {
+			return err
+		}
+		if has != kind {
+			return fmt.Errorf("the role %q was granted with --%s; a relay and an application each need a role of their own", role, has)
+		}
+		_, err = tx.Exec(ctx, "CALL fedrelay.apply_grants()")
+		return err
+	})
+}

@@ -1,0 +1,26 @@
+package node
+
+import (
+	"fmt"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/fedrelay/fedrelay/internal/bridge"
+	"github.com/fedrelay/fedrelay/internal/mail"
+)
+
+// startBridge joins the relay to an application's database, if it has one.
+func (n *Node) startBridge(messages *mail.Service, metrics prometheus.Registerer) (err error) {
+	if n.config.Postgres.URL == "" {
+		return nil
+	}
+	n.bridge, err = bridge.Start(bridge.Config{
+		Postgres: n.config.Postgres, Host: n.host, Domain: n.config.Domain,
+		Messages: messages, Records: n.records, Tenants: n.tenants, Registry: metrics, Log: n.log,
+	})
+	if err != nil {
+		return fmt.Errorf("postgres.url: %w", err)
+	}
+	n.closers = append(n.closers, n.bridge.Close)
+	return nil
+}

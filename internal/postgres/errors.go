@@ -1,0 +1,143 @@
+package postgres
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"io"
+	"net"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+)
+
+// Kind sorts failures by what there is to do about them.
+type Kind string
+
+// The kinds of failure. The first three can pass by themselves.
+const (
+	Unavailable Kind = "unavailable"
+	Timeout     Kind = "timeout"
+	// Conflict is a deadlock or a lost race. The transaction can be run again.
+	Conflict Kind = "conflict"
+	// Misconfigured is a URL, a password, a certificate or a role that will not do.
+	Misconfigured Kind = "misconfigured"
+	// WrongSchema is a database that lacks this release's tables.
+	WrongSchema Kind = "schema"
+	// BadData is a value that the database cannot hold, or that a constraint refuses.
+	BadData Kind = "data"
+	Other   Kind = "other"
+)
+
+// Error is a failure in words that are safe to log. The server's own are not:
+// they quote rows and arguments.
+type Error struct {
+	Kind Kind
+	// Code is the SQLSTATE, if the server gave one.
+	Code string
+	// Cause is a clause, and Fix a sentence or two.
+	Cause, Fix string
+}
+
+func (e *Error) Error() string { return e.Cause + ". " + e.Fix }
+
+// KindOf returns the kind of the [*Error] in err's chain, or "" if there is none.
+func KindOf(err error) Kind {
+	if e, ok := errors.AsType[*Error](err); ok {
+		return e.Kind
+	}
+	return ""
+}
+
+const (
+	checkServer = "Check that PostgreSQL is running, and that the URL names it."
+	checkLoad   = "Look for locks and load in pg_stat_activity, or allow a longer timeout."
+	readLog     = "PostgreSQL's log has the details."
+)
+
+// byCode is keyed by SQLSTATE, or by its first two characters.
+var byCode = map[string]Error{
+	"08":    {Kind: Unavailable, Cause: "the server or its pooler refused or lost the connection", Fix: "Check that PostgreSQL is running. If a pooler is in front of it, its log says why."},
+	"22":    {Kind: BadData, Cause: "the database cannot hold a value", Fix: readLog},
+	"23":    {Kind: BadData, Cause: "a constraint refused a row", Fix: readLog},
+	"25006": {Kind: Unavailable, Cause: "the server is read-only", Fix: "Name the primary in the URL, or list every server there with target_session_attrs=read-write."},
+	"25P03": {Kind: Timeout, Cause: "a transaction took too long", Fix: checkLoad},
+	"28":    {Kind: Misconfigured, Cause: "the server does not let the role in", Fix: "Check that the role exists and may log in, and that pg_hba.conf admits it from here."},
+	"28P01": {Kind: Misconfigured, Cause: "the server refused the role or its password", Fix: "Check the role's name, and put its password in password_file, PGPASSWORD or ~/.pgpass."},
+	"3D000": {Kind: Misconfigured, Cause: "the database does not exist", Fix: "Create it, or name another in the URL."},
+	"3F000": {Kind: WrongSchema, Cause: "a schema is missing", Fix: readLog},
+	"40":    {Kind: Conflict, Cause: "a transaction ran into another", Fix: "It can be tried again."},
+	"42501": {Kind: Misconfigured, Cause: "the role lacks a privilege", Fix: "Grant it again. " + readLog},
+	"42703": {Kind: WrongSchema, Cause: "a column is missing", Fix: readLog},
+	"42883": {Kind: WrongSchema, Cause: "a function is missing", Fix: readLog},
+	"42P01": {Kind: WrongSchema, Cause: "a table is missing", Fix: readLog},
+	"53":    {Kind: Unavailable, Cause: "the server is out of memory or of another resource", Fix: readLog},
+	"53100": {Kind: Unavailable, Cause: "the server's disk is full", Fix: "Make room there."},
+	"53300": {Kind: Unavailable, Cause: "the server has too many connections", Fix: "Raise its max_connections or the role's limit, or close some."},
+	"54":    {Kind: BadData, Cause: "a value is over one of PostgreSQL's limits", Fix: readLog},
+	"55P03": {Kind: Timeout, Cause: "a lock was held for too long", Fix: checkLoad},
+	"57":    {Kind: Unavailable, Cause: "the server is stopping or starting, or ended the connection", Fix: checkServer},
+	"57014": {Kind: Timeout, Cause: "a statement took too long, or was cancelled", Fix: checkLoad},
+}
+
+// normalize passes on what is not the driver's or the server's.
+func normalize(err error) error {
+	if err == nil || KindOf(err) != "" && !is[*pgconn.ConnectError](err) {
+		return err
+	}
+	if e, ok := errors.AsType[*pgconn.PgError](err); ok {
+		return fromServer(e)
+	}
+	if e, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+		return &Error{
+			Kind: Misconfigured, Cause: "the server's certificate is not trusted: " + e.Err.Error(),
+			Fix: "Name its authority with sslrootcert=FILE in the URL, and the host as the certificate does.",
+		}
+	}
+	// The driver has no types for some of its errors.
+	switch text := err.Error(); {
+	case strings.Contains(text, "server refused TLS connection") && !strings.Contains(text, "\n"):
+		return &Error{Kind: Misconfigured, Cause: "the server does not offer TLS", Fix: "Turn on its ssl setting, or accept a connection in clear with sslmode=disable in the URL."}
+	case is[pgx.ScanArgError](err) || strings.Contains(text, "failed to encode") || strings.Contains(text, "unable to encode"):
+		return &Error{Kind: BadData, Cause: "a value does not fit its column's type", Fix: "Check that the tables have not been altered."}
+	case is[*pgconn.ConnectError](err):
+		return &Error{Kind: Unavailable, Cause: "cannot connect: " + networkCause(err), Fix: checkServer}
+	case errors.Is(err, context.DeadlineExceeded) || pgconn.Timeout(err):
+		return &Error{Kind: Timeout, Cause: "the database did not answer in time", Fix: checkLoad}
+	case is[net.Error](err) || errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.Is(err, pgconn.ErrConnClosed):
+		return &Error{Kind: Unavailable, Cause: "the connection was lost", Fix: checkServer}
+	}
+	return err
+}
+
+// fromServer keeps of the server's error only its code, and names from the schema.
+func fromServer(e *pgconn.PgError) *Error {
+	known, ok := byCode[e.Code]
+	if !ok {
+		if known, ok = byCode[e.Code[:min(2, len(e.Code))]]; !ok {
+			known = Error{Kind: Other, Cause: "a statement failed", Fix: readLog}
+		}
+	}
+	known.Code = e.Code
+	known.Cause += " (" + strings.Join(strings.Fields("SQLSTATE "+e.Code+" "+e.TableName+" "+e.ConstraintName), " ") + ")"
+	return &known
+}
+
+func networkCause(err error) string {
+	if e, ok := errors.AsType[*net.DNSError](err); ok {
+		return e.Error()
+	}
+	if errors.Is(err, context.DeadlineExceeded) || pgconn.Timeout(err) {
+		return "no answer in time"
+	}
+	if e, ok := errors.AsType[*net.OpError](err); ok {
+		return e.Err.Error()
+	}
+	return "the server broke off, or is not what the URL asks for"
+}
+
+func is[E error](err error) bool {
+	_, ok := errors.AsType[E](err)
+	return ok
+}
