@@ -1,6 +1,8 @@
 package queue
 
 import (
+	"cmp"
+	"slices"
 	"sort"
 
 	"github.com/fedrelay/fedrelay/config"
@@ -22,6 +24,23 @@ func SpanOf(p config.Pattern) Span {
 // Scope is the mailboxes that belong to one tenant, as spans that are in order
 // and do not overlap. Its zero value has none.
 type Scope []Span
+
+// ScopeOf returns the mailboxes that are in any of the spans.
+func ScopeOf(spans ...Span) (s Scope) {
+	for _, span := range slices.SortedFunc(slices.Values(spans), func(a, b Span) int { return cmp.Compare(a.From, b.From) }) {
+		if last := len(s) - 1; last >= 0 && span.From <= s[last].To {
+			s[last].To = max(s[last].To, span.To)
+		} else {
+			s = append(s, span)
+		}
+	}
+	return s
+}
+
+// Without returns the mailboxes of the scope that are in none of the spans.
+func (s Scope) Without(spans ...Span) Scope {
+	return ScopeOf(append(s.Rest(), spans...)...).Rest()
+}
 
 // Seek returns the first name in the scope that is not before the given one.
 func (s Scope) Seek(name string) (first string, ok bool) {

@@ -40,23 +40,39 @@ func (s *Service) Fetch(ctx context.Context, req *apiv1.FetchRequest) (*apiv1.Fe
 	if err := s.redeem(caller, req.GetAck(), queue.Inbox.Ack); err != nil {
 		return nil, err
 	}
+	deliveries, err := s.await(ctx, caller, demand, wait, demand.Mailboxes)
+	if err != nil {
+		return nil, err
+	}
+	return &apiv1.FetchResponse{Deliveries: deliveries}, nil
+}
+
+// A consumer is one who takes messages: a tenant, or a [Collector] for all of them.
+type consumer interface {
+	Tenant() string
+	Mailboxes() queue.Scope
+}
+
+// await leases messages, and waits for a first one to arrive in the mailboxes that it watches.
+func (s *Service) await(ctx context.Context, caller consumer, demand queue.Demand, wait time.Duration, watched ...config.Pattern) ([]*apiv1.Delivery, error) {
 	if wait == 0 {
 		deliveries, _ := s.lease(caller, demand)
-		return &apiv1.FetchResponse{Deliveries: deliveries}, nil
+		return deliveries, nil
 	}
 	// Listening starts before looking, or an arrival could fall in between.
-	arrived, stop := s.waiters.listen(demand.Mailboxes)
-	defer stop()
+	arrived := make(chan struct{}, 1)
+	s.waiters.listen(arrived, watched)
+	defer s.waiters.leave(arrived, watched)
 	for patience := time.After(wait); ; {
 		deliveries, retry := s.lease(caller, demand)
 		if len(deliveries) > 0 {
-			return &apiv1.FetchResponse{Deliveries: deliveries}, nil
+			return deliveries, nil
 		}
 		select {
 		case <-arrived:
 		case <-time.After(cmp.Or(retry, maxWait)):
 		case <-patience:
-			return &apiv1.FetchResponse{}, nil
+			return nil, nil
 		case <-ctx.Done():
 			return nil, ctx.Err()
 		}
@@ -87,7 +103,7 @@ func demandOf(req *apiv1.FetchRequest) (d queue.Demand, wait time.Duration, err 
 
 // lease takes from the peers in turn. If it finds nothing, it says how soon a
 // lease will end, or zero.
-func (s *Service) lease(caller *tenant.Caller, d queue.Demand) (deliveries []*apiv1.Delivery, retry time.Duration) {
+func (s *Service) lease(caller consumer, d queue.Demand) (deliveries []*apiv1.Delivery, retry time.Duration) {
 	d.Scope = caller.Mailboxes() // A tenant may have claimed some during a long poll.
 	domains := turn{tenant: caller.Tenant(), pattern: d.Mailboxes}
 	all := s.network.Peers()

@@ -43,7 +43,7 @@ func (s *Service) Nack(ctx context.Context, req *apiv1.NackRequest) (*apiv1.Nack
 }
 
 // redeem checks all of the receipts, and then acts on each peer's.
-func (s *Service) redeem(caller *tenant.Caller, texts []string, act func(queue.Inbox, queue.Scope, []queue.Receipt) error) error {
+func (s *Service) redeem(caller consumer, texts []string, act func(queue.Inbox, queue.Scope, []queue.Receipt) error) error {
 	type group struct {
 		peer     *peers.Peer
 		receipts []queue.Receipt

@@ -41,27 +41,34 @@ func wake(listeners map[chan struct{}]struct{}) {
 	}
 }
 
-func (w *Waiters) listen(pattern config.Pattern) (arrived <-chan struct{}, stop func()) {
-	c, prefix := make(chan struct{}, 1), 0
-	if _, ok := pattern.Prefix(); ok {
-		prefix = 1
-	}
+// listen has arrivals in the mailboxes that match signalled on c, until leave.
+func (w *Waiters) listen(c chan struct{}, patterns []config.Pattern) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.byPattern == nil {
 		w.byPattern = map[config.Pattern]map[chan struct{}]struct{}{}
 	}
-	if w.byPattern[pattern] == nil {
-		w.byPattern[pattern] = map[chan struct{}]struct{}{}
-		w.prefixes += prefix
+	for _, pattern := range patterns {
+		if w.byPattern[pattern] == nil {
+			w.byPattern[pattern] = map[chan struct{}]struct{}{}
+			if _, ok := pattern.Prefix(); ok {
+				w.prefixes++
+			}
+		}
+		w.byPattern[pattern][c] = struct{}{}
 	}
-	w.byPattern[pattern][c] = struct{}{}
-	return c, func() {
-		w.mu.Lock()
-		defer w.mu.Unlock()
-		if delete(w.byPattern[pattern], c); len(w.byPattern[pattern]) == 0 {
+}
+
+func (w *Waiters) leave(c chan struct{}, patterns []config.Pattern) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	for _, pattern := range patterns {
+		listeners := w.byPattern[pattern]
+		if delete(listeners, c); listeners != nil && len(listeners) == 0 {
 			delete(w.byPattern, pattern)
-			w.prefixes -= prefix
+			if _, ok := pattern.Prefix(); ok {
+				w.prefixes--
+			}
 		}
 	}
 }

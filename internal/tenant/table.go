@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"context"
 	"crypto/sha256"
+	"maps"
 	"slices"
+	"sort"
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/queue"
@@ -22,6 +24,27 @@ type table struct {
 	callers      map[tokenHash]*Caller
 	scopes       map[*Caller]queue.Scope
 	applications map[string]*Caller // by name
+	claims       []claim            // in order, and none overlaps another
+}
+
+// claim is some mailboxes, and the application that has them.
+type claim struct {
+	queue.Span
+	owner *Caller
+}
+
+// Owner returns the tenant that has a mailbox at this moment.
+func (r *Registry) Owner(mailbox string) *Caller {
+	claims := r.table.Load().claims
+	if i := sort.Search(len(claims), func(i int) bool { return mailbox < claims[i].To }); i < len(claims) && claims[i].From <= mailbox {
+		return claims[i].owner
+	}
+	return r.admin
+}
+
+// All returns each caller that [Registry.Named] does, in no order.
+func (r *Registry) All() []*Caller {
+	return append(slices.Collect(maps.Values(r.table.Load().applications)), r.admin)
 }
 
 // publish makes the table that follows from the tenants' latest steps, and ends
@@ -56,10 +79,6 @@ func (r *Registry) publish() {
 // overlap another tenant's, but a restore can merge two histories that each
 // allowed one; the wider pattern then has it.
 func (t *table) divideMailboxes() {
-	type claim struct {
-		queue.Span
-		owner *Caller
-	}
 	var claims []claim
 	for _, c := range t.callers {
 		for _, p := range c.Fetch {
@@ -77,6 +96,7 @@ func (t *table) divideMailboxes() {
 			continue
 		}
 		taken, t.scopes[c.owner] = append(taken, c.Span), append(t.scopes[c.owner], c.Span)
+		t.claims = append(t.claims, c)
 	}
 	rest := taken.Rest()
 	for _, c := range t.callers {
