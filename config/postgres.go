@@ -18,6 +18,8 @@ type Postgres struct {
 	// Mailboxes are delivered into the database, and Collections mirrored there.
 	Mailboxes   []Pattern
 	Collections []string
+	// InboxMaxRows bounds a mailbox's rows in the database, and InboxMaxBytes a tenant's.
+	InboxMaxRows, InboxMaxBytes int64
 	// MaxConnections bounds the pool, and Timeout each transaction.
 	MaxConnections int
 	Timeout        time.Duration
@@ -34,6 +36,8 @@ func (r *Relay) postgresFields() tomlfile.Fields {
 		"postgres.password_file":   text(&p.PasswordFile, r.resolve),
 		"postgres.mailboxes":       list(&p.Mailboxes, ParsePattern),
 		"postgres.collections":     list(&p.Collections, func(s string) (string, error) { return s, CheckCollectionName(s) }),
+		"postgres.inbox_max_rows":  count(&p.InboxMaxRows, maxAmount),
+		"postgres.inbox_max_bytes": size(&p.InboxMaxBytes, 1<<20, maxAmount),
 		"postgres.max_connections": count(&p.MaxConnections, maxConnections),
 		"postgres.timeout":         duration(&p.Timeout),
 	}

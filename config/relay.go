@@ -54,6 +54,7 @@ func defaultRelay(dir string) *Relay {
 	r.Storage.MinFree = 256 * mib
 	r.Storage.EraseWithin = day
 	r.Postgres.MaxConnections, r.Postgres.Timeout = 4, 30*time.Second
+	r.Postgres.InboxMaxRows, r.Postgres.InboxMaxBytes = 1_000_000, 1<<30
 	return r
 }
 

@@ -13,6 +13,7 @@ import (
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/incident"
 	"github.com/fedrelay/fedrelay/internal/postgres"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/internal/tenant"
@@ -31,9 +32,6 @@ const (
 // Messages is what the bridge needs of the message service.
 type Messages interface {
 	SendMany(context.Context, *apiv1.SendManyRequest) (*apiv1.SendManyResponse, error)
-	Fetch(context.Context, *apiv1.FetchRequest) (*apiv1.FetchResponse, error)
-	Ack(context.Context, *apiv1.AckRequest) (*apiv1.AckResponse, error)
-	Nack(context.Context, *apiv1.NackRequest) (*apiv1.NackResponse, error)
 }
 
 // Records is what the bridge needs of the record service.
@@ -46,13 +44,15 @@ type Records interface {
 // Config is the relay that a bridge belongs to.
 type Config struct {
 	config.Postgres
-	Host     host.Host
-	Domain   string
-	Messages Messages
-	Records  Records
-	Tenants  *tenant.Registry
-	Registry prometheus.Registerer
-	Log      *slog.Logger
+	Host      host.Host
+	Domain    string
+	Messages  Messages
+	Records   Records
+	Tenants   *tenant.Registry
+	Collector Collector
+	Incidents *incident.Log
+	Registry  prometheus.Registerer
+	Log       *slog.Logger
 }
 
 // Bridge is a running bridge.
@@ -74,7 +74,7 @@ type part struct {
 
 func (b *Bridge) parts() []part {
 	var parts []part
-	return parts
+	return append(parts, part{"inbox", (&inbox{Bridge: b}).run}, part{"mirror", (&mirror{Bridge: b}).run})
 }
 
 // Start returns at once, whatever state the database is in.

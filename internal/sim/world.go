@@ -34,22 +34,31 @@ func Run(t *testing.T, test func(w *World)) {
 func RunSeed(t *testing.T, seed uint64, test func(w *World)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
-		w := &World{T: t, Net: newNetwork(seed), seed: seed}
-		defer func() {
-			for _, r := range w.relays {
-				r.Stop()
-			}
-			// quic-go remembers a closed connection for a while, on a timer.
-			time.Sleep(time.Hour)
-			if bytes.Contains(w.Log(), []byte(Secret)) {
-				t.Error("P7: clear text was logged")
-			}
-			if t.Failed() {
-				t.Logf("seed %d; the relays logged:\n%s", seed, w.Log())
-			}
-		}()
-		test(w)
+		defer time.Sleep(time.Hour) // quic-go remembers a closed connection for a while, on a timer.
+		runWorld(t, seed, test)
 	})
+}
+
+// RunInRealTime is Run for relays that talk to something real, such as a database.
+func RunInRealTime(t *testing.T, test func(w *World)) {
+	t.Helper()
+	runWorld(t, 1, test)
+}
+
+func runWorld(t *testing.T, seed uint64, test func(w *World)) {
+	w := &World{T: t, Net: newNetwork(seed), seed: seed}
+	defer func() {
+		for _, r := range w.relays {
+			r.Stop()
+		}
+		if bytes.Contains(w.Log(), []byte(Secret)) {
+			t.Error("P7: clear text was logged")
+		}
+		if t.Failed() {
+			t.Logf("seed %d; the relays logged:\n%s", seed, w.Log())
+		}
+	}()
+	test(w)
 }
 
 // Federation makes relays that are all each other's peers, with the same

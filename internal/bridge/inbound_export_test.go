@@ -1,0 +1,17 @@
+package bridge
+
+// For the tests of plans and bounds.
+const (
+	InboxMemory = inboxMemory
+
+	InsertMarks      = insertMarks
+	OpenHandover     = openHandover
+	CloseHandover    = closeHandover
+	NextOpenHandover = nextOpenHandover
+	ForgetHandovers  = forgetHandovers
+
+	LastPass      = lastPass
+	DeleteRecords = deleteRecords
+	PutRecords    = putRecords
+	SweepRecords  = sweepRecords
+)
