@@ -40,6 +40,7 @@ linters:
         - (io.ReadCloser).Close
         - (*github.com/cockroachdb/pebble/v2.Batch).Close
         - (*github.com/cockroachdb/pebble/v2.Snapshot).Close
+        - (*github.com/cockroachdb/pebble/v2/sstable.Reader).Close
         - (net.Conn).Close
         - (net.Listener).Close
         - (net.PacketConn).Close

@@ -10,7 +10,7 @@ import (
 
 const (
 	// credentialPrefix, in paths.master_key, comes before the name of a systemd credential.
-	credentialPrefix = "credential:"
+	credentialPrefix = "credential:" //nolint:gosec // It is no secret.
 	// unitCredentials is where a command finds those of the packaged unit, while that runs.
 	unitCredentials = "/run/credentials/fedrelay.service"
 )

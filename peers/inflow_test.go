@@ -14,8 +14,8 @@ type slowLink struct {
 
 func (l *slowLink) processed() uint64 {
 	const each = 100 * time.Microsecond
-	n := time.Since(l.last) / each
-	l.done, l.last = min(l.handed, l.done+uint64(n)), l.last.Add(n*each)
+	n := int64(time.Since(l.last) / each)
+	l.done, l.last = min(l.handed, l.done+uint64(n)), l.last.Add(time.Duration(n)*each)
 	return l.done
 }
 

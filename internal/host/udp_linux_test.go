@@ -25,7 +25,7 @@ func TestTrainIsReadAsItsDatagrams(t *testing.T) {
 	socket, _ := conn.(*udpSocket)
 	sender, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.MustParseAddrPort(conn.LocalAddr().String())))
 	must(err)
-	defer sender.Close()
+	defer func() { _ = sender.Close() }()
 
 	want := []string{"aaa", "bbb", "ccc", "ddd", "e", "alone"}
 	header := unix.Cmsghdr{Level: unix.SOL_UDP, Type: unix.UDP_SEGMENT}

@@ -64,7 +64,7 @@ func (v *salvage) versions(name string) iter.Seq[version] {
 			end := v.blockEnd(r, unread)
 			v.lose(unread, end, fmt.Errorf("%s: %w", name, err))
 			if from = nil; end != nil {
-				from = append(end, 0)
+				from = append(bytes.Clone(end), 0)
 			}
 		}
 	}
@@ -78,7 +78,7 @@ func readTable(r *sstable.Reader, from []byte, yield func(version) bool) (unread
 	if err != nil {
 		return unread, err
 	}
-	defer it.Close()
+	defer func() { _ = it.Close() }() // It repeats the error of a read.
 	for kv := it.SeekGE(from, 0); kv != nil; kv = it.Next() {
 		sealed, _, err := kv.Value(nil)
 		if err != nil {

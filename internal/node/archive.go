@@ -191,10 +191,12 @@ func (a *archive) unpack(ctx context.Context, h host.Host, dir string, log *slog
 	item, err := items.next()
 	rows := func(add func(key, value []byte)) error {
 		for item, err = items.next(); err == nil && item.Type != backup.Store && ctx.Err() == nil; item, err = items.next() {
-			if item.Type == backup.Key {
+			switch item.Type {
+			case backup.Key:
 				add(item.Name, nil)
-			} else if item.Type == backup.Row {
+			case backup.Row:
 				add(item.Name, append([]byte{}, item.Value...))
+			default:
 			}
 		}
 		return ctx.Err()

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"log/slog"
+	"slices"
 	"strings"
 	"testing"
 
@@ -37,7 +38,7 @@ func TestABackupOfAStuckMigrationResumes(t *testing.T) {
 	failure, own := errors.New("a record is odd"), migrations
 	defer func() { migrations = own }()
 	next := migrate.Needs{Schema: own.Newest().Schema + 1, Release: "next"}
-	migrations = append(own[:len(own):len(own)], kv.Migration{Of: recordstore.Schema, Migration: migrate.Migration[*kv.Tx]{
+	migrations = append(slices.Clip(own), kv.Migration{Of: recordstore.Schema, Migration: migrate.Migration[*kv.Tx]{
 		Needs: next, Name: "offline", Backfill: func(*kv.Tx, *migrate.Chunk) ([]byte, error) { return nil, failure },
 	}})
 	if stopped(finalize) == nil {

@@ -18,7 +18,7 @@ func filled(w *sim.World, ids ...string) (a, b *sim.Relay) {
 	relays := w.Federation("", "a.example", "b.example")
 	a, b = relays[0], relays[1]
 	w.Start()
-	_, err := a.Client.Send(w.T.Context(), letters("box", ids...))
+	_, err := a.Send(w.T.Context(), letters("box", ids...))
 	check(err)
 	w.Eventually("the messages arrive", func() bool { return b.Peer(a).GetInbox() == uint64(len(ids)) })
 	return a, b
@@ -26,7 +26,7 @@ func filled(w *sim.World, ids ...string) (a, b *sim.Relay) {
 
 // available fetches what a second consumer would get now.
 func available(r *sim.Relay) (ids []string) {
-	res, err := r.Client.Fetch(context.Background(), &apiv1.FetchRequest{Mailbox: "box"})
+	res, err := r.Fetch(context.Background(), &apiv1.FetchRequest{Mailbox: "box"})
 	check(err)
 	for _, d := range res.GetDeliveries() {
 		ids = append(ids, d.GetMessage().GetId())
@@ -41,7 +41,7 @@ func TestConsumeAcknowledgesRejectsAndTriesAgain(t *testing.T) {
 		defer stop()
 		var seen []string
 		start := time.Now()
-		check(b.Client.Consume(ctx, "box", func(_ context.Context, d *apiv1.Delivery) error {
+		check(b.Consume(ctx, "box", func(_ context.Context, d *apiv1.Delivery) error {
 			id := d.GetMessage().GetId()
 			seen = append(seen, fmt.Sprint(id, "/", d.GetAttempt()))
 			switch {
@@ -74,7 +74,7 @@ func TestConsumeHoldsLeasesBehindASlowHandlerAndGivesThemBack(t *testing.T) {
 		a, b := filled(w, "1", "2", "3")
 		ctx, stop := context.WithCancel(w.T.Context())
 		defer stop()
-		check(b.Client.Consume(ctx, "box", func(ctx context.Context, d *apiv1.Delivery) error {
+		check(b.Consume(ctx, "box", func(ctx context.Context, d *apiv1.Delivery) error {
 			for range 100 {
 				time.Sleep(time.Second)
 				if ids := available(b); len(ids) > 0 || ctx.Err() != nil {
@@ -98,7 +98,7 @@ func TestConsumeSaysWhatAnOutageCosts(t *testing.T) {
 		ctx, stop := context.WithCancel(w.T.Context())
 		defer stop()
 		start := time.Now()
-		err := b.Client.Consume(ctx, "box", func(ctx context.Context, _ *apiv1.Delivery) error {
+		err := b.Consume(ctx, "box", func(ctx context.Context, _ *apiv1.Delivery) error {
 			b.Stop()
 			<-ctx.Done()
 			if cause := context.Cause(ctx); !errors.Is(cause, client.ErrLeaseLost) || time.Since(start) >= 30*time.Second {
@@ -120,13 +120,13 @@ func TestConsumeOutlivesAPeerAndEndsAtARefusal(t *testing.T) {
 		defer stop()
 		remove := func(context.Context, *apiv1.Delivery) error {
 			b.Remove("peers/" + a.Domain + ".toml")
-			_, err := b.Client.Reload(ctx, &apiv1.ReloadRequest{})
+			_, err := b.Reload(ctx, &apiv1.ReloadRequest{})
 			return err
 		}
-		if err := b.Client.Consume(ctx, "box", remove, client.WithLogger(quiet)); err != nil || ctx.Err() == nil || len(b.Status().GetPeers()) > 0 {
+		if err := b.Consume(ctx, "box", remove, client.WithLogger(quiet)); err != nil || ctx.Err() == nil || len(b.Status().GetPeers()) > 0 {
 			t.Errorf("with the sender gone: %v", err)
 		}
-		if err := b.Client.Consume(w.T.Context(), "no such name", remove); client.Reason(err) != "INVALID" {
+		if err := b.Consume(w.T.Context(), "no such name", remove); client.Reason(err) != "INVALID" {
 			t.Errorf("with a bad mailbox: %v", err)
 		}
 	})
