@@ -4,6 +4,7 @@ package bridge
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"sync"
 	"time"
@@ -27,6 +28,8 @@ const (
 	// checkEvery is how often the database is examined, and how long a part has to
 	// run before its last failure is forgotten.
 	checkEvery = time.Second
+	// firstCheck is how long the database can hold up the relay's start.
+	firstCheck = 2 * time.Second
 )
 
 // Messages is what the bridge needs of the message service.
@@ -77,13 +80,31 @@ func (b *Bridge) parts() []part {
 	return append(parts, part{"inbox", (&inbox{Bridge: b}).run}, part{"mirror", (&mirror{Bridge: b}).run})
 }
 
-// Start returns at once, whatever state the database is in.
+// Check reads the files that a connection needs, and makes none.
+func Check(c config.Postgres) error { return options(c).Check() }
+
+func options(c config.Postgres) postgres.Options {
+	return postgres.Options{URL: c.URL, PasswordFile: c.PasswordFile, MaxConnections: c.MaxConnections, Timeout: c.Timeout}
+}
+
+// Start fails for a URL that makes no sense, or that names a role with too much
+// power. Whatever else is wrong stops the bridge alone, until it is put right.
 func Start(c Config) (*Bridge, error) {
-	db, err := postgres.Open(postgres.Options{URL: c.URL, PasswordFile: c.PasswordFile, MaxConnections: c.MaxConnections, Timeout: c.Timeout})
+	db, err := postgres.Open(options(c.Postgres))
 	if err != nil {
 		return nil, err
 	}
 	b := &Bridge{Config: c, db: db, health: newHealth(c.Log)}
+	first, cancel := context.WithTimeout(context.Background(), firstCheck)
+	defer cancel()
+	switch err = b.check(first); {
+	case postgres.KindOf(err) == postgres.Overprivileged:
+		db.Close()
+		return nil, err
+	case errors.Is(err, context.DeadlineExceeded):
+		err = &postgres.Error{Kind: postgres.Unavailable, Cause: "it has not answered yet", Fix: "check that PostgreSQL is running, and that the URL names it"}
+	}
+	b.health.report(database, err)
 	c.Registry.MustRegister(db, b.health)
 	ctx, stop := context.WithCancel(context.Background())
 	b.stop = stop
@@ -154,7 +175,11 @@ func (b *Bridge) keep(ctx context.Context, p part) {
 // database's is forgotten only when it passes a check, as that may hang.
 func (b *Bridge) attempt(ctx context.Context, p part) error {
 	if p.name != database {
-		defer time.AfterFunc(checkEvery, func() { b.health.report(p.name, nil) }).Stop()
+		proof := checkEvery
+		if postgres.KindOf(b.health.failure(p.name)) == postgres.Timeout {
+			proof += b.Timeout // It would take that long to fail in the same way.
+		}
+		defer time.AfterFunc(proof, func() { b.health.report(p.name, nil) }).Stop()
 	}
 	return p.run(ctx)
 }

@@ -71,6 +71,17 @@ func grant(ctx context.Context, db *postgres.DB, role, kind string, tenant *stri
 		if has != kind {
 			return fmt.Errorf("the role %q was granted with --%s; a relay and an application each need a role of their own", role, has)
 		}
+		rows, _ := tx.Query(ctx, `
+			SELECT a.rolname FROM fedrelay.roles app JOIN pg_roles a ON a.rolname = app.role,
+			                      fedrelay.roles relay JOIN pg_roles r ON r.rolname = relay.role
+			WHERE app.kind = 'app' AND relay.kind = 'relay' AND pg_has_role(a.oid, r.oid, 'MEMBER')`)
+		members, err := pgx.CollectRows(rows, pgx.RowTo[string])
+		if err != nil {
+			return err
+		}
+		if len(members) > 0 {
+			return fmt.Errorf("the application's role %q is a member of a relay's, and so would reach every tenant's rows; revoke that membership", members[0])
+		}
 		_, err = tx.Exec(ctx, "CALL fedrelay.apply_grants()")
 		return err
 	})

@@ -70,7 +70,7 @@ func (a *app) root() *cobra.Command {
 			root.AddCommand(cmd)
 		}
 	}
-	section("Set up:", a.demo(), a.init(), a.card(), a.peer(), a.collection(), a.tenant(), a.config(), a.keys())
+	section("Set up:", a.demo(), a.init(), a.card(), a.peer(), a.collection(), a.tenant(), a.config(), a.keys(), a.postgres())
 	section("Run:", a.serve(), a.status(), a.incident(), a.audit(), a.reload(), a.bench())
 	section("Messages:", a.send(), a.fetch(), a.trace(), a.queue(), a.dead())
 	section("Records:", a.put(), a.get(), a.delete(), a.list(), a.changes(), a.confirm())

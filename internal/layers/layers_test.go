@@ -53,7 +53,7 @@ var allowed = map[string]string{
 
 	// PostgreSQL, and the bridge to an application's database.
 	"internal/postgres": "internal/migrate",
-	"internal/bridge":   basics + "conflict internal/mail internal/postgres internal/tenant queue relay/apiv1",
+	"internal/bridge":   basics + "conflict internal/diagnosis internal/mail internal/postgres internal/tenant queue relay/apiv1",
 
 	// The Pebble engine, which only internal/node knows of.
 	"internal/kv":             basics,

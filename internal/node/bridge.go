@@ -5,9 +5,20 @@ import (
 
 	"github.com/prometheus/client_golang/prometheus"
 
+	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/bridge"
 	"github.com/fedrelay/fedrelay/internal/mail"
 )
+
+func checkBridge(cfg *config.Relay) error {
+	if cfg.Postgres.URL == "" {
+		return nil
+	}
+	if err := bridge.Check(cfg.Postgres); err != nil {
+		return fmt.Errorf("%s: postgres: %w", cfg.Origin(config.Name{Subject: "relay", Key: "postgres.url"}), err)
+	}
+	return nil
+}
 
 // startBridge joins the relay to an application's database, if it has one.
 func (n *Node) startBridge(messages *mail.Service, metrics prometheus.Registerer) (err error) {

@@ -23,7 +23,7 @@ func Check(h host.Host, dir string) (cfg *config.Relay, warnings []string, _ err
 	refused := setup.ReadRefused(h, cfg)
 	credentials, linkErr := loadCredentials(h, cfg, refused.Has)
 	api, apiErr := openPair(h, cfg, "api_tls", cfg.APITLS, "")
-	err = errors.Join(err, checkMerges(cfg), linkErr, apiErr, checkSecrets(h, cfg))
+	err = errors.Join(err, checkMerges(cfg), linkErr, apiErr, checkSecrets(h, cfg), checkBridge(cfg))
 
 	warnings = slices.Sorted(maps.Values(troubles(api, credentials)))
 	for _, domain := range slices.Sorted(maps.Keys(cfg.Peers)) {

@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/fedrelay/fedrelay/internal/bridge"
 	"github.com/fedrelay/fedrelay/internal/kv"
 	"github.com/fedrelay/fedrelay/internal/state"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
@@ -49,6 +50,11 @@ func (s *storage) GetInventory(ctx context.Context, _ *apiv1.GetInventoryRequest
 			bytes += s.host.Size(path)
 		}
 		res.Kinds = append(res.Kinds, kindToAPI(k.Kind, files, bytes, k.paths...))
+	}
+	if s.config.Postgres.URL != "" {
+		for _, k := range bridge.Kinds {
+			res.Kinds = append(res.Kinds, kindToAPI(k.Kind, bridge.Engine, 0, k.Tables...))
+		}
 	}
 	return res, nil
 }

@@ -21,6 +21,11 @@ func (n *Node) diagnose(of []*peers.Peer) *apiv1.StatusResponse {
 	if status.Rotation = n.rotation(identity); status.GetRotation() != nil {
 		known = append(known, rotationProblem(status.GetRotation()))
 	}
+	if n.bridge != nil {
+		var problems []*apiv1.Problem
+		status.Postgres, problems = n.bridge.Status()
+		known = append(known, problems...)
+	}
 	settings := make(map[string]*config.Peer, len(of))
 	for _, p := range of {
 		s := p.Status()

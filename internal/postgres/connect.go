@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"os"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -27,12 +28,15 @@ func (o Options) refresh(_ context.Context, c *pgx.ConnConfig) error {
 	}
 	if o.PasswordFile != "" {
 		if fresh.Password, err = readPassword(o.PasswordFile); err != nil {
-			return &Error{Kind: Misconfigured, Cause: "the password cannot be read: " + err.Error(), Fix: "Put it in that file, where the relay's user can read it."}
+			return &Error{Kind: Misconfigured, Cause: "the password cannot be read: " + err.Error(), Fix: "put it in that file, where the relay's user can read it"}
 		}
 	}
 	*c = *fresh
 	return nil
 }
+
+// Check reads what a connection would, and makes none.
+func (o Options) Check() error { return o.refresh(context.Background(), new(pgx.ConnConfig)) }
 
 func readPassword(path string) (string, error) {
 	f, err := os.Open(path)
@@ -52,7 +56,7 @@ func (o Options) parse() (*pgx.ConnConfig, error) {
 	if err != nil {
 		return nil, badURL(err)
 	}
-	if !o.choosesTLS() {
+	if !sslmode.MatchString(o.URL) && os.Getenv("PGSSLMODE") == "" {
 		verifyOffLoopback(&c.Config)
 	}
 	// Each connection caches what types a statement has, and the server keeps nothing.
@@ -63,11 +67,8 @@ func (o Options) parse() (*pgx.ConnConfig, error) {
 	return c, nil
 }
 
-// choosesTLS reports whether the operator has set sslmode, in the URL or in the
-// environment. The driver does not tell, but it can be made to refuse a URL that does.
-func (o Options) choosesTLS() bool {
-	return os.Getenv("PGSSLMODE") != "" || strings.Contains(o.URL, "sslmode=")
-}
+// sslmode finds that setting in a URL. The driver does not tell it from its default.
+var sslmode = regexp.MustCompile(`(^|[?&\s])sslmode\s*=\s*'?[a-z]`)
 
 // verifyOffLoopback replaces libpq's default, which tries TLS without verifying
 // it and then goes on in clear, by verify-full for every host across a network.
@@ -78,7 +79,7 @@ func verifyOffLoopback(c *pgconn.Config) {
 		triedBoth := slices.ContainsFunc(ways, func(other *pgconn.FallbackConfig) bool {
 			return other.Host == way.Host && other.Port == way.Port && (other.TLSConfig == nil) != (way.TLSConfig == nil)
 		})
-		if triedBoth && !isLocal(way.Host) {
+		if (triedBoth || c.SSLNegotiation == "direct") && !isLocal(way.Host) {
 			if way.TLSConfig == nil {
 				continue
 			}
@@ -99,7 +100,7 @@ func badURL(err error) error {
 	if file, ok := errors.AsType[*os.PathError](err); ok {
 		cause = "a file that the URL needs cannot be read: " + file.Error()
 	}
-	return &Error{Kind: Misconfigured, Cause: cause, Fix: "Write one such as postgres://ROLE@HOST:5432/DATABASE?sslmode=verify-full&sslrootcert=FILE."}
+	return &Error{Kind: Misconfigured, Cause: cause, Fix: "write one such as postgres://ROLE@HOST:5432/DATABASE?sslmode=verify-full&sslrootcert=FILE"}
 }
 
 func describe(c *pgx.ConnConfig) string {

@@ -51,7 +51,7 @@ func Open(o Options) (*DB, error) {
 	if err != nil {
 		return nil, err
 	}
-	pool, err := pgxpool.ParseConfig("")
+	pool, err := pgxpool.ParseConfig(o.URL)
 	if err != nil {
 		return nil, badURL(err)
 	}

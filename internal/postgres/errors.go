@@ -15,7 +15,7 @@ import (
 // Kind sorts failures by what there is to do about them.
 type Kind string
 
-// The kinds of failure. The first three can pass by themselves.
+// The kinds of failure.
 const (
 	Unavailable Kind = "unavailable"
 	Timeout     Kind = "timeout"
@@ -23,6 +23,8 @@ const (
 	Conflict Kind = "conflict"
 	// Misconfigured is a URL, a password, a certificate or a role that will not do.
 	Misconfigured Kind = "misconfigured"
+	// Overprivileged is a role that must not be used, as nothing would confine it.
+	Overprivileged Kind = "overprivileged"
 	// WrongSchema is a database that lacks this release's tables.
 	WrongSchema Kind = "schema"
 	// BadData is a value that the database cannot hold, or that a constraint refuses.
@@ -35,12 +37,11 @@ const (
 type Error struct {
 	Kind Kind
 	// Code is the SQLSTATE, if the server gave one.
-	Code string
-	// Cause is a clause, and Fix a sentence or two.
+	Code       string
 	Cause, Fix string
 }
 
-func (e *Error) Error() string { return e.Cause + ". " + e.Fix }
+func (e *Error) Error() string { return e.Cause + "; " + e.Fix }
 
 // KindOf returns the kind of the [*Error] in err's chain, or "" if there is none.
 func KindOf(err error) Kind {
@@ -50,31 +51,34 @@ func KindOf(err error) Kind {
 	return ""
 }
 
+// Passes reports whether a failure of this kind can end with nobody's help.
+func (k Kind) Passes() bool { return k == Unavailable || k == Timeout || k == Conflict }
+
 const (
-	checkServer = "Check that PostgreSQL is running, and that the URL names it."
-	checkLoad   = "Look for locks and load in pg_stat_activity, or allow a longer timeout."
-	readLog     = "PostgreSQL's log has the details."
+	checkServer = "check that PostgreSQL is running, and that the URL names it"
+	checkLoad   = "look for locks and load in pg_stat_activity, or allow a longer timeout"
+	readLog     = "see PostgreSQL's log"
 )
 
 // byCode is keyed by SQLSTATE, or by its first two characters.
 var byCode = map[string]Error{
-	"08":    {Kind: Unavailable, Cause: "the server or its pooler refused or lost the connection", Fix: "Check that PostgreSQL is running. If a pooler is in front of it, its log says why."},
+	"08":    {Kind: Unavailable, Cause: "the server or its pooler refused or lost the connection", Fix: "check that PostgreSQL is running and that the password is right, and see the pooler's log"},
 	"22":    {Kind: BadData, Cause: "the database cannot hold a value", Fix: readLog},
 	"23":    {Kind: BadData, Cause: "a constraint refused a row", Fix: readLog},
-	"25006": {Kind: Unavailable, Cause: "the server is read-only", Fix: "Name the primary in the URL, or list every server there with target_session_attrs=read-write."},
+	"25006": {Kind: Unavailable, Cause: "the server is read-only", Fix: "name the primary in the URL, or list every server there with target_session_attrs=read-write"},
 	"25P03": {Kind: Timeout, Cause: "a transaction took too long", Fix: checkLoad},
-	"28":    {Kind: Misconfigured, Cause: "the server does not let the role in", Fix: "Check that the role exists and may log in, and that pg_hba.conf admits it from here."},
-	"28P01": {Kind: Misconfigured, Cause: "the server refused the role or its password", Fix: "Check the role's name, and put its password in password_file, PGPASSWORD or ~/.pgpass."},
-	"3D000": {Kind: Misconfigured, Cause: "the database does not exist", Fix: "Create it, or name another in the URL."},
+	"28":    {Kind: Misconfigured, Cause: "the server does not let the role in", Fix: "check that the role exists and may log in, and that pg_hba.conf admits it from here"},
+	"28P01": {Kind: Misconfigured, Cause: "the server refused the role or its password", Fix: "check the role's name, and put its password in password_file, PGPASSWORD or ~/.pgpass"},
+	"3D000": {Kind: Misconfigured, Cause: "the database does not exist", Fix: "create it, or name another in the URL"},
 	"3F000": {Kind: WrongSchema, Cause: "a schema is missing", Fix: readLog},
-	"40":    {Kind: Conflict, Cause: "a transaction ran into another", Fix: "It can be tried again."},
-	"42501": {Kind: Misconfigured, Cause: "the role lacks a privilege", Fix: "Grant it again. " + readLog},
+	"40":    {Kind: Conflict, Cause: "a transaction ran into another", Fix: "it can be tried again"},
+	"42501": {Kind: Misconfigured, Cause: "the role lacks a privilege", Fix: "grant it again, or see which in PostgreSQL's log"},
 	"42703": {Kind: WrongSchema, Cause: "a column is missing", Fix: readLog},
 	"42883": {Kind: WrongSchema, Cause: "a function is missing", Fix: readLog},
 	"42P01": {Kind: WrongSchema, Cause: "a table is missing", Fix: readLog},
 	"53":    {Kind: Unavailable, Cause: "the server is out of memory or of another resource", Fix: readLog},
-	"53100": {Kind: Unavailable, Cause: "the server's disk is full", Fix: "Make room there."},
-	"53300": {Kind: Unavailable, Cause: "the server has too many connections", Fix: "Raise its max_connections or the role's limit, or close some."},
+	"53100": {Kind: Unavailable, Cause: "the server's disk is full", Fix: "make room there"},
+	"53300": {Kind: Unavailable, Cause: "the server has too many connections", Fix: "raise its max_connections or the role's limit, or close some"},
 	"54":    {Kind: BadData, Cause: "a value is over one of PostgreSQL's limits", Fix: readLog},
 	"55P03": {Kind: Timeout, Cause: "a lock was held for too long", Fix: checkLoad},
 	"57":    {Kind: Unavailable, Cause: "the server is stopping or starting, or ended the connection", Fix: checkServer},
@@ -83,7 +87,7 @@ var byCode = map[string]Error{
 
 // normalize passes on what is not the driver's or the server's.
 func normalize(err error) error {
-	if err == nil || KindOf(err) != "" && !is[*pgconn.ConnectError](err) {
+	if err == nil || KindOf(err) != "" {
 		return err
 	}
 	if e, ok := errors.AsType[*pgconn.PgError](err); ok {
@@ -92,15 +96,15 @@ func normalize(err error) error {
 	if e, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
 		return &Error{
 			Kind: Misconfigured, Cause: "the server's certificate is not trusted: " + e.Err.Error(),
-			Fix: "Name its authority with sslrootcert=FILE in the URL, and the host as the certificate does.",
+			Fix: "name its authority with sslrootcert=FILE in the URL, and the host as the certificate does",
 		}
 	}
 	// The driver has no types for some of its errors.
 	switch text := err.Error(); {
-	case strings.Contains(text, "server refused TLS connection") && !strings.Contains(text, "\n"):
-		return &Error{Kind: Misconfigured, Cause: "the server does not offer TLS", Fix: "Turn on its ssl setting, or accept a connection in clear with sslmode=disable in the URL."}
+	case strings.Contains(text, "server refused TLS connection"):
+		return &Error{Kind: Misconfigured, Cause: "the server does not offer TLS", Fix: "turn on its ssl setting, or accept a connection in clear with sslmode=disable in the URL"}
 	case is[pgx.ScanArgError](err) || strings.Contains(text, "failed to encode") || strings.Contains(text, "unable to encode"):
-		return &Error{Kind: BadData, Cause: "a value does not fit its column's type", Fix: "Check that the tables have not been altered."}
+		return &Error{Kind: BadData, Cause: "a value does not fit its column's type", Fix: "check that the tables have not been altered"}
 	case is[*pgconn.ConnectError](err):
 		return &Error{Kind: Unavailable, Cause: "cannot connect: " + networkCause(err), Fix: checkServer}
 	case errors.Is(err, context.DeadlineExceeded) || pgconn.Timeout(err):

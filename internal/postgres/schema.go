@@ -99,7 +99,8 @@ func (s Schema) Apply(ctx context.Context, db *DB) (from, to int, err error) {
 // Lock keeps others from changing the schema or its grants until tx ends. It
 // refuses a role that could not change them itself.
 func (s Schema) Lock(ctx context.Context, tx pgx.Tx) error {
-	if _, err := tx.Exec(ctx, s.lock()); err != nil {
+	// While it waits for a table, the application waits behind it.
+	if _, err := tx.Exec(ctx, s.lock()+"SET LOCAL lock_timeout = '5s'"); err != nil {
 		return err
 	}
 	var role, owner string
@@ -112,9 +113,9 @@ func (s Schema) Lock(ctx context.Context, tx pgx.Tx) error {
 	case err != nil:
 		return err
 	case !may && owner == "":
-		return &Error{Kind: Misconfigured, Cause: fmt.Sprintf("the role %q may not create the schema %s", role, s.Name), Fix: "Connect as the database's owner."}
+		return &Error{Kind: Misconfigured, Cause: fmt.Sprintf("the role %q may not create the schema %s", role, s.Name), Fix: "connect as the database's owner"}
 	case !may:
-		return &Error{Kind: Misconfigured, Cause: fmt.Sprintf("the role %q does not own the schema %s", role, s.Name), Fix: fmt.Sprintf("Connect as %q.", owner)}
+		return &Error{Kind: Misconfigured, Cause: fmt.Sprintf("the role %q does not own the schema %s", role, s.Name), Fix: fmt.Sprintf("connect as %q", owner)}
 	case owner != "" && owner != role:
 		// What it makes is then the owner's, and no function runs as a superuser by accident.
 		_, err = tx.Exec(ctx, "SET LOCAL ROLE "+pgx.Identifier{owner}.Sanitize())
@@ -132,7 +133,7 @@ func (s Schema) Check(ctx context.Context, tx pgx.Tx) error {
 	if version == 0 {
 		cause = fmt.Sprintf("the schema %s has not been set up in this database", s.Name)
 	}
-	return &Error{Kind: WrongSchema, Cause: cause, Fix: "Run: " + s.Migrate}
+	return &Error{Kind: WrongSchema, Cause: cause, Fix: "run: " + s.Migrate}
 }
 
 // version reads the journal, and refuses one that this release does not know.
@@ -147,7 +148,7 @@ func (s Schema) version(ctx context.Context, tx pgx.Tx) (int, error) {
 	case err != nil:
 		return 0, err
 	case !readable:
-		return 0, &Error{Kind: Misconfigured, Cause: "the role has not been granted the relay's use of the schema " + s.Name, Fix: "Run: " + s.Grant}
+		return 0, &Error{Kind: Misconfigured, Cause: "the role has not been granted the relay's use of the schema " + s.Name, Fix: "run: " + s.Grant}
 	}
 	var last, version int
 	var checksum string
@@ -157,13 +158,13 @@ func (s Schema) version(ctx context.Context, tx pgx.Tx) (int, error) {
 		if last++; version != last || version <= len(s.Migrations) && checksum != s.Migrations[version-1].checksum() {
 			return &Error{
 				Kind: WrongSchema, Cause: fmt.Sprintf("version %d of the schema %s is not the one that this release knows", last, s.Name),
-				Fix: "Use the build that made it, or drop the schema and set it up again.",
+				Fix: "use the build that made it, or drop the schema and set it up again",
 			}
 		}
 		if needs.Admit(s.Name, len(s.Migrations)) != nil {
 			return &Error{
 				Kind: WrongSchema, Cause: fmt.Sprintf("the schema %s has version %d, and this release knows up to %d", s.Name, version, len(s.Migrations)),
-				Fix: fmt.Sprintf("Run fedrelay %.40q or later.", needs.Release),
+				Fix: fmt.Sprintf("run fedrelay %.40q or later", needs.Release),
 			}
 		}
 		return nil
@@ -180,17 +181,19 @@ func (s Schema) CheckRole(ctx context.Context, tx pgx.Tx, role string) error {
 			WHEN bool_or(r.rolsuper) THEN 'a superuser'
 			WHEN bool_or(r.oid = (SELECT nspowner FROM pg_namespace WHERE nspname = $2)) THEN 'the owner of the schema ' || $2
 			WHEN bool_or(r.rolbypassrls) THEN 'exempt from row-level security'
+			WHEN bool_or(r.rolname IN ('pg_write_all_data', 'pg_read_server_files', 'pg_write_server_files', 'pg_execute_server_program'))
+				THEN 'allowed to write every table or to reach the server''s files'
 			WHEN bool_or(r.rolcreaterole) AND current_setting('server_version_num')::int < 160000 THEN 'allowed to join any role (CREATEROLE)'
 			ELSE '' END
 		FROM pg_roles me JOIN pg_roles r ON pg_has_role(me.oid, r.oid, 'MEMBER')
 		WHERE me.rolname::text = coalesce(nullif($1, ''), session_user) GROUP BY me.rolname`, role, s.Name).Scan(&role, &power)
 	switch {
 	case errors.Is(err, pgx.ErrNoRows):
-		return &Error{Kind: Misconfigured, Cause: fmt.Sprintf("there is no role %q", role), Fix: "Make it first, with CREATE ROLE."}
+		return &Error{Kind: Misconfigured, Cause: fmt.Sprintf("there is no role %q", role), Fix: "make it first, with CREATE ROLE"}
 	case err == nil && power != "":
 		return &Error{
-			Kind: Misconfigured, Cause: fmt.Sprintf("the role %q is %s, or a member of a role that is", role, power),
-			Fix: "Use a role of its own, made with CREATE ROLE name LOGIN and nothing more.",
+			Kind: Overprivileged, Cause: fmt.Sprintf("the role %q is %s, or a member of a role that is", role, power),
+			Fix: "use a role of its own, made with CREATE ROLE name LOGIN and nothing more",
 		}
 	}
 	return err

@@ -69,7 +69,9 @@ type StatusResponse struct {
 	// Whatever is stuck or wrong, the gravest first.
 	Problems []*Problem `protobuf:"bytes,6,rep,name=problems,proto3" json:"problems,omitempty"`
 	// Unset unless the identity key is being replaced.
-	Rotation      *Rotation `protobuf:"bytes,7,opt,name=rotation,proto3" json:"rotation,omitempty"`
+	Rotation *Rotation `protobuf:"bytes,7,opt,name=rotation,proto3" json:"rotation,omitempty"`
+	// Unset without [postgres] in relay.toml.
+	Postgres      *PostgresStatus `protobuf:"bytes,8,opt,name=postgres,proto3" json:"postgres,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -149,6 +151,13 @@ func (x *StatusResponse) GetProblems() []*Problem {
 func (x *StatusResponse) GetRotation() *Rotation {
 	if x != nil {
 		return x.Rotation
+	}
+	return nil
+}
+
+func (x *StatusResponse) GetPostgres() *PostgresStatus {
+	if x != nil {
+		return x.Postgres
 	}
 	return nil
 }
@@ -934,8 +943,8 @@ var File_fedrelay_v1_status_proto protoreflect.FileDescriptor
 
 const file_fedrelay_v1_status_proto_rawDesc = "" +
 	"\n" +
-	"\x18fedrelay/v1/status.proto\x12\vfedrelay.v1\x1a\x17fedrelay/v1/trust.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x0f\n" +
-	"\rStatusRequest\"\xc4\x02\n" +
+	"\x18fedrelay/v1/status.proto\x12\vfedrelay.v1\x1a\x1afedrelay/v1/postgres.proto\x1a\x17fedrelay/v1/trust.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x0f\n" +
+	"\rStatusRequest\"\xfd\x02\n" +
 	"\x0eStatusResponse\x12\x16\n" +
 	"\x06domain\x18\x01 \x01(\tR\x06domain\x12\x10\n" +
 	"\x03key\x18\x02 \x01(\tR\x03key\x12-\n" +
@@ -943,7 +952,8 @@ const file_fedrelay_v1_status_proto_rawDesc = "" +
 	"\vcollections\x18\x04 \x03(\v2\x1d.fedrelay.v1.CollectionStatusR\vcollections\x123\n" +
 	"\tincidents\x18\x05 \x03(\v2\x15.fedrelay.v1.IncidentR\tincidents\x120\n" +
 	"\bproblems\x18\x06 \x03(\v2\x14.fedrelay.v1.ProblemR\bproblems\x121\n" +
-	"\brotation\x18\a \x01(\v2\x15.fedrelay.v1.RotationR\brotation\"n\n" +
+	"\brotation\x18\a \x01(\v2\x15.fedrelay.v1.RotationR\brotation\x127\n" +
+	"\bpostgres\x18\b \x01(\v2\x1b.fedrelay.v1.PostgresStatusR\bpostgres\"n\n" +
 	"\aProblem\x12\x18\n" +
 	"\asubject\x18\x01 \x01(\tR\asubject\x12\x14\n" +
 	"\x05cause\x18\x02 \x01(\tR\x05cause\x12\x10\n" +
@@ -1054,7 +1064,8 @@ var file_fedrelay_v1_status_proto_goTypes = []any{
 	(*MemberStatus)(nil),          // 6: fedrelay.v1.MemberStatus
 	(*Incident)(nil),              // 7: fedrelay.v1.Incident
 	(*Rotation)(nil),              // 8: fedrelay.v1.Rotation
-	(*timestamppb.Timestamp)(nil), // 9: google.protobuf.Timestamp
+	(*PostgresStatus)(nil),        // 9: fedrelay.v1.PostgresStatus
+	(*timestamppb.Timestamp)(nil), // 10: google.protobuf.Timestamp
 }
 var file_fedrelay_v1_status_proto_depIdxs = []int32{
 	3,  // 0: fedrelay.v1.StatusResponse.peers:type_name -> fedrelay.v1.PeerStatus
@@ -1062,23 +1073,24 @@ var file_fedrelay_v1_status_proto_depIdxs = []int32{
 	7,  // 2: fedrelay.v1.StatusResponse.incidents:type_name -> fedrelay.v1.Incident
 	2,  // 3: fedrelay.v1.StatusResponse.problems:type_name -> fedrelay.v1.Problem
 	8,  // 4: fedrelay.v1.StatusResponse.rotation:type_name -> fedrelay.v1.Rotation
-	9,  // 5: fedrelay.v1.PeerStatus.next_attempt:type_name -> google.protobuf.Timestamp
-	9,  // 6: fedrelay.v1.PeerStatus.oldest_queued_at:type_name -> google.protobuf.Timestamp
-	9,  // 7: fedrelay.v1.PeerStatus.since:type_name -> google.protobuf.Timestamp
-	9,  // 8: fedrelay.v1.PeerStatus.paused_at:type_name -> google.protobuf.Timestamp
-	9,  // 9: fedrelay.v1.PeerStatus.last_taken_at:type_name -> google.protobuf.Timestamp
-	4,  // 10: fedrelay.v1.PeerStatus.busy:type_name -> fedrelay.v1.BusyLanes
-	9,  // 11: fedrelay.v1.PeerStatus.queue_full_at:type_name -> google.protobuf.Timestamp
-	9,  // 12: fedrelay.v1.PeerStatus.inbox_idle_since:type_name -> google.protobuf.Timestamp
-	9,  // 13: fedrelay.v1.BusyLanes.since:type_name -> google.protobuf.Timestamp
-	6,  // 14: fedrelay.v1.CollectionStatus.members:type_name -> fedrelay.v1.MemberStatus
-	9,  // 15: fedrelay.v1.Incident.first_seen:type_name -> google.protobuf.Timestamp
-	9,  // 16: fedrelay.v1.Incident.last_seen:type_name -> google.protobuf.Timestamp
-	17, // [17:17] is the sub-list for method output_type
-	17, // [17:17] is the sub-list for method input_type
-	17, // [17:17] is the sub-list for extension type_name
-	17, // [17:17] is the sub-list for extension extendee
-	0,  // [0:17] is the sub-list for field type_name
+	9,  // 5: fedrelay.v1.StatusResponse.postgres:type_name -> fedrelay.v1.PostgresStatus
+	10, // 6: fedrelay.v1.PeerStatus.next_attempt:type_name -> google.protobuf.Timestamp
+	10, // 7: fedrelay.v1.PeerStatus.oldest_queued_at:type_name -> google.protobuf.Timestamp
+	10, // 8: fedrelay.v1.PeerStatus.since:type_name -> google.protobuf.Timestamp
+	10, // 9: fedrelay.v1.PeerStatus.paused_at:type_name -> google.protobuf.Timestamp
+	10, // 10: fedrelay.v1.PeerStatus.last_taken_at:type_name -> google.protobuf.Timestamp
+	4,  // 11: fedrelay.v1.PeerStatus.busy:type_name -> fedrelay.v1.BusyLanes
+	10, // 12: fedrelay.v1.PeerStatus.queue_full_at:type_name -> google.protobuf.Timestamp
+	10, // 13: fedrelay.v1.PeerStatus.inbox_idle_since:type_name -> google.protobuf.Timestamp
+	10, // 14: fedrelay.v1.BusyLanes.since:type_name -> google.protobuf.Timestamp
+	6,  // 15: fedrelay.v1.CollectionStatus.members:type_name -> fedrelay.v1.MemberStatus
+	10, // 16: fedrelay.v1.Incident.first_seen:type_name -> google.protobuf.Timestamp
+	10, // 17: fedrelay.v1.Incident.last_seen:type_name -> google.protobuf.Timestamp
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_fedrelay_v1_status_proto_init() }
@@ -1086,6 +1098,7 @@ func file_fedrelay_v1_status_proto_init() {
 	if File_fedrelay_v1_status_proto != nil {
 		return
 	}
+	file_fedrelay_v1_postgres_proto_init()
 	file_fedrelay_v1_trust_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{

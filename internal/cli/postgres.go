@@ -1,0 +1,142 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/bridge"
+	"github.com/fedrelay/fedrelay/internal/postgres"
+	"github.com/fedrelay/fedrelay/internal/tenant"
+	"github.com/fedrelay/fedrelay/relay/apiv1"
+)
+
+func (a *app) postgres() *cobra.Command {
+	return group("postgres", "Set up an outbox and an inbox in an application's database",
+		`  fedrelay postgres migrate --url postgres://owner@db.internal/shop
+  fedrelay postgres grant --url postgres://owner@db.internal/shop --relay relay`, a.postgresMigrate(), a.postgresGrant())
+}
+
+// owner is how a command reaches a database as the owner of its schema.
+type owner struct{ postgres.Options }
+
+func ownerFlags(cmd *cobra.Command) *owner {
+	o := &owner{postgres.Options{MaxConnections: 1, Timeout: 10 * time.Minute}}
+	cmd.Flags().StringVar(&o.URL, "url", "", "the database's `URL`, as the schema's owner; libpq's variables and files fill in the rest")
+	cmd.Flags().StringVar(&o.PasswordFile, "password-file", "", "a `FILE` with the owner's password")
+	return o
+}
+
+func (o *owner) use(ctx context.Context, fn func(context.Context, *postgres.DB) error) error {
+	if o.URL == "" {
+		return usagef("name the database with --url, such as postgres://owner@db.internal/shop")
+	}
+	db, err := postgres.Open(o.Options)
+	if err != nil {
+		return err
+	}
+	defer db.Close()
+	if err := fn(ctx, db); err != nil {
+		return fmt.Errorf("%s: %w", db, err)
+	}
+	return nil
+}
+
+func (a *app) postgresMigrate() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "migrate {--url URL | --print}",
+		Short: "Create the schema fedrelay, or bring it up to this release",
+		Long: `Apply the migrations that the database lacks, each in one transaction, under a
+lock. It is safe to run again, and from several places at once. --print connects
+to nothing, and writes the same SQL for a migration tool of your own.`,
+		Example: `  fedrelay postgres migrate --url postgres://owner@db.internal/shop
+  fedrelay postgres migrate --print > migrations/0042_fedrelay.sql`,
+		Args: cobra.NoArgs,
+	}
+	o, newest := ownerFlags(cmd), len(bridge.Schema.Migrations)
+	printOnly := cmd.Flags().Bool("print", false, "write the SQL, to be run in one transaction, and apply nothing")
+	after := cmd.Flags().Int("from", 0, "with --print, the `VERSION` that the database has already")
+	cmd.RunE = action(func(ctx context.Context, _ []string) error {
+		switch {
+		case *after < 0 || *after > newest || *after > 0 && !*printOnly:
+			return usagef("--from goes with --print, and is a version from 0 to %d", newest)
+		case *printOnly:
+			sql := bridge.Schema.Script(*after)
+			return a.print(object{"from": *after, "version": newest, "sql": sql}, "%s", sql)
+		}
+		return o.use(ctx, func(ctx context.Context, db *postgres.DB) error {
+			from, to, err := bridge.Schema.Apply(ctx, db)
+			if err != nil {
+				return err
+			}
+			text := "The schema fedrelay is now at version %d.\n"
+			if from == to {
+				text = "The schema fedrelay is at version %d already.\n"
+			}
+			return a.print(object{"from": from, "version": to}, text, to)
+		})
+	})
+	return cmd
+}
+
+func (a *app) postgresGrant() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "grant --url URL {--relay ROLE | --app ROLE [--tenant NAME]}",
+		Short: "Give a role what a relay or an application needs, and no more",
+		Long: `Give an existing role the privileges of a relay or of an application in the
+schema fedrelay, and take away any others that it has there. An application's role
+acts as one tenant, with the grants that "fedrelay tenant add" gave that tenant.`,
+		Example: `  fedrelay postgres grant --url postgres://owner@db.internal/shop --relay relay
+  fedrelay postgres grant --url postgres://owner@db.internal/shop --app billing_app --tenant billing`,
+		Args: cobra.NoArgs,
+	}
+	o := ownerFlags(cmd)
+	relay := cmd.Flags().String("relay", "", "the `ROLE` that the relay connects as")
+	role := cmd.Flags().String("app", "", "the `ROLE` that an application connects as")
+	name := cmd.Flags().String("tenant", tenant.DefaultName, "the `NAME` of the tenant that the application acts as")
+	cmd.MarkFlagsMutuallyExclusive("relay", "app")
+	cmd.MarkFlagsMutuallyExclusive("relay", "tenant")
+	cmd.RunE = action(func(ctx context.Context, _ []string) error {
+		switch {
+		case cmp.Or(*relay, *role) == "":
+			return usagef("name a role with --relay or --app")
+		case config.CheckCollectionName(*name) != nil:
+			return usagef(`%.110q is not a tenant's name; see "fedrelay tenant list"`, *name)
+		}
+		return o.use(ctx, func(ctx context.Context, db *postgres.DB) error {
+			if *relay != "" {
+				if err := bridge.GrantRelay(ctx, db, *relay); err != nil {
+					return err
+				}
+				return a.print(object{"role": *relay, "kind": "relay", "tenant": ""}, "The relay may connect as %s.\n", escape(*relay))
+			}
+			stored := *name
+			if stored == tenant.DefaultName {
+				stored = ""
+			}
+			if err := bridge.GrantApp(ctx, db, *role, stored); err != nil {
+				return err
+			}
+			return a.print(object{"role": *role, "kind": "app", "tenant": *name}, "%s acts as the tenant %s.\n", escape(*role), *name)
+		})
+	})
+	return cmd
+}
+
+func (w sheet) postgres(p *apiv1.PostgresStatus) {
+	if p == nil {
+		return
+	}
+	fmt.Fprint(w, "\n", row("POSTGRES", "STATE"), row(p.GetDatabase(), p.GetState()))
+	for _, part := range slices.Sorted(maps.Keys(p.GetLagSeconds())) {
+		if lag := time.Duration(p.GetLagSeconds()[part] * float64(time.Second)); lag >= time.Second {
+			remark(w, "%s: %s behind", part, span(lag))
+		}
+	}
+}
