@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
@@ -257,6 +258,9 @@ func TestFullInboxHoldsUpOnlyItsOwn(t *testing.T) {
 		in.send("orders", ids...)
 		in.settle(30)
 		full(1)
+		if problems := fmt.Sprint(in.near.Status().GetProblems()); !strings.Contains(problems, "take its rows") || strings.Contains(problems, "resolve") {
+			t.Errorf("status says: %s", problems)
+		}
 		in.send("other", "passes")
 		in.await(in.db.App, inboxIDs, append(ids[:20:20], "passes")...)
 		var taken []string

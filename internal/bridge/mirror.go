@@ -107,7 +107,7 @@ func (m *mirror) advance(ctx context.Context, name string) (progress, error) {
 		m.Incidents.Set(trouble, `the relay has no such collection; add it with "fedrelay collection add", or take it out of postgres.collections`)
 		return stalled, nil
 	case reason != "":
-		m.Incidents.Set(trouble, fmt.Sprintf("its rows in fedrelay.records stay as they are until the collection can be read again (%s)", reason))
+		m.Incidents.Set(trouble, fmt.Sprintf("its rows in fedrelay.records stay as they are while the collection cannot be read (%s); see to collection %s", reason, name))
 		return stalled, nil
 	case err != nil:
 		return stalled, err
@@ -126,8 +126,8 @@ func (m *mirror) advance(ctx context.Context, name string) (progress, error) {
 	unfit, err := m.apply(ctx, name, page, anew, atEnd)
 	if len(unfit) > 0 && err == nil {
 		m.Log.Warn("records left out of fedrelay.records: PostgreSQL cannot hold a character in their keys", "collection", name, "records", len(unfit))
-		trouble.Key = "keys"
-		m.Incidents.Raise(trouble, `fedrelay.records lacks records whose keys have a character that PostgreSQL cannot hold, such as NUL; read them through the API, or find them with "fedrelay list"`)
+		m.Incidents.Raise(incident.ID{Kind: incident.Replication, Subject: "postgres/keys/" + name},
+			`fedrelay.records lacks records whose keys have a character that PostgreSQL cannot hold, such as NUL; read them through the API, or find them with "fedrelay list"`)
 	}
 	return moved, err
 }

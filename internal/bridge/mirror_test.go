@@ -243,7 +243,7 @@ func TestKeyThatPostgresCannotHoldStopsNoOthers(t *testing.T) {
 			in.Start()
 			in.write(in.near, "notes", puts(bad, "a", sim.Secret+bad, "b")...)
 			in.await(d.App, mirroredKeys, "a", "b")
-			in.awaitMirrorIncidents(1)
+			in.until("an incident says so", func() bool { return len(in.near.Incidents("replication", "postgres/keys/notes")) == 1 })
 			in.write(in.near, "notes", deletion(sim.Secret+bad), deletion("a"))
 			in.await(d.App, mirroredKeys, "b")
 		})

@@ -117,7 +117,9 @@ func health(findings []finding) string {
 func ofIncident(in *apiv1.Incident) finding {
 	cause, fix := Advice(in.GetDetail(), "see whether it did harm")
 	// These end by themselves, with their cause.
-	if in.GetKind() != "credential" && in.GetKind() != "corruption" && in.GetKind() != "migration" && in.GetSubject() != "disk" {
+	passes := slices.Contains([]string{"credential", "corruption", "migration"}, in.GetKind()) ||
+		in.GetSubject() == "disk" || in.GetSubject() == "postgres/inbox" || strings.HasPrefix(in.GetSubject(), "postgres/records/")
+	if !passes {
 		fix += fmt.Sprintf(`, then run "fedrelay incident resolve %s %s"`, in.GetKind(), in.GetSubject())
 	}
 	return finding{cause: cause, fix: fix, person: true, stuck: in.GetKind() == "corruption" || in.GetSubject() == "disk"}
