@@ -14,6 +14,7 @@ import (
 
 	"github.com/fedrelay/fedrelay/internal/cli"
 	"github.com/fedrelay/fedrelay/internal/lab"
+	"github.com/fedrelay/fedrelay/internal/postgres/pgtest"
 )
 
 // TestMain puts this binary on the PATH as fedrelay.
@@ -76,6 +77,12 @@ func pair(t *testing.T) (dir, url string) {
 	}
 	run(t, l.Dir, command...)
 	run(t, l.Dir, command...) // as at each "docker compose up"
+	// A bridge brings metrics of its own.
+	d := pgtest.New(t).Database(t)
+	run(t, l.Dir, "fedrelay", "postgres", "migrate", "--url", d.URL(d.Owner))
+	run(t, l.Dir, "fedrelay", "postgres", "grant", "--url", d.URL(d.Owner), "--relay", d.Relay)
+	settings := filepath.Join(l.Dir, "a", "relay.toml")
+	must(t, os.WriteFile(settings, []byte(read(t, settings)+"\n[postgres]\nurl = '"+d.URL(d.Relay)+"'\n"), 0o600))
 	for name, url := range urls {
 		serve := []string{"fedrelay", "serve", "--dir", filepath.Join(l.Dir, name)}
 		must(t, l.NewProcess(name, serve, lab.Answers(url+"/readyz")).Start(t.Context()))

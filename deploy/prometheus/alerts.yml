@@ -113,3 +113,19 @@ groups:
         annotations:
           summary: "Problems that need a person: {{ $value }}."
           runbook: runbook.md#fedrelayneedsaperson
+
+      - alert: FedrelayPostgresDown
+        expr: fedrelay_postgres_up == 0
+        for: 2m
+        labels: {severity: page}
+        annotations:
+          summary: "The relay cannot use its application's database."
+          runbook: runbook.md#fedrelaypostgresdown
+
+      - alert: FedrelayPostgresBehind
+        expr: fedrelay_postgres_lag_seconds > 300
+        for: 10m
+        labels: {severity: ticket}
+        annotations:
+          summary: "The {{ $labels.part }} in PostgreSQL is {{ $value | humanizeDuration }} behind."
+          runbook: runbook.md#fedrelaypostgresbehind

@@ -213,3 +213,32 @@ tests:
             exp_annotations:
               summary: "Problems that need a person: 2."
               runbook: runbook.md#fedrelayneedsaperson
+
+  - name: the database restarts, and then stays away
+    interval: 1m
+    input_series:
+      - {series: 'fedrelay_postgres_up', values: 1 0 1 0x5}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: FedrelayPostgresDown}
+      - eval_time: 6m
+        alertname: FedrelayPostgresDown
+        exp_alerts:
+          - exp_labels: {severity: page}
+            exp_annotations:
+              summary: "The relay cannot use its application's database."
+              runbook: runbook.md#fedrelaypostgresdown
+
+  - name: rows wait in the outbox
+    interval: 1m
+    input_series:
+      - {series: 'fedrelay_postgres_lag_seconds{part="outbox"}', values: 600x15}
+      - {series: 'fedrelay_postgres_lag_seconds{part="inbox"}', values: 2x15}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: FedrelayPostgresBehind}
+      - eval_time: 11m
+        alertname: FedrelayPostgresBehind
+        exp_alerts:
+          - exp_labels: {severity: ticket, part: outbox}
+            exp_annotations:
+              summary: "The outbox in PostgreSQL is 10m 0s behind."
+              runbook: runbook.md#fedrelaypostgresbehind
