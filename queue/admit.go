@@ -44,6 +44,10 @@ type Usage struct {
 	Own Share
 	// LowDisk is a DISK_FULL refusal, or nil.
 	LowDisk error
+	// Behind is the refusal of an earlier submission that this one must not overtake.
+	Behind error
+	// Forgot is when the youngest id that an outbox has forgotten was sent.
+	Forgot time.Time
 }
 
 func (u Usage) needsLane() bool { return u.InLane == 0 && u.Lanes >= maxLanes }
@@ -55,6 +59,11 @@ type Submission struct {
 	TTL             time.Duration
 	// Quota is the percentage of the queue that the tenant may take; zero is all.
 	Quota int
+	// Ordered makes it wait, if an earlier one of its call and its lane has to.
+	Ordered bool
+	// Doubt, if set, says that it may have been submitted before, at that time or
+	// later. It is then refused unless the outbox would still know.
+	Doubt time.Time
 }
 
 // Admission is what became of a submission.
@@ -78,6 +87,10 @@ func (s Submission) Admit(limits config.Queue, used Usage, lane Intake) (duplica
 			return 0, refusal.Errorf(refusal.IDReused,
 				"the id of message %d was already sent to this mailbox with other content; give it a new id", i).At(i)
 		case Unseen:
+			if !s.Doubt.IsZero() && !s.Doubt.After(used.Forgot) {
+				return 0, refusal.Errorf(refusal.Restored,
+					"it may have been sent before, and the ids of that time are forgotten; ask the receiver, and send it again if it is missing").At(i)
+			}
 			if m.Size() > limits.MaxBytes {
 				return 0, refusal.Errorf(refusal.TooLarge,
 					"message %d alone is over queue.max_bytes (%d); raise it in the peer's file", i, limits.MaxBytes).At(i)
@@ -85,6 +98,9 @@ func (s Submission) Admit(limits config.Queue, used Usage, lane Intake) (duplica
 			lane.Keep(i)
 			count, bytes = count+1, bytes+m.Size()
 		}
+	}
+	if count > 0 && used.Behind != nil {
+		return 0, used.Behind
 	}
 	if err := s.checkQuota(limits, used, count, bytes); err != nil {
 		return 0, err

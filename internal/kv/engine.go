@@ -86,6 +86,8 @@ type Engine struct {
 	traffic atomic.Uint64 // transactions, but for the engine's own
 	final   atomic.Int64
 
+	keepingIDs atomic.Pointer[[]string]
+
 	running context.Context // until Close
 	stop    context.CancelFunc
 	upkeep  sync.WaitGroup

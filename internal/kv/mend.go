@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/fedrelay/fedrelay/internal/history"
 )
@@ -29,6 +30,9 @@ type Mending struct {
 
 // Context ends when the repair is given up.
 func (m *Mending) Context() context.Context { return m.ctx }
+
+// Now reads the host's clock.
+func (m *Mending) Now() time.Time { return m.engine.cfg.Host.Now() }
 
 // Suspect reports whether any of the tables has such rows. The others are as they
 // were at one moment.

@@ -21,6 +21,8 @@ const (
 	maxParallelSends = 16
 	// maxManyItems bounds the messages of a SendMany, and its recipients.
 	maxManyItems = 10_000
+	// lengthBytes is room for the lengths of a packed message's fields.
+	lengthBytes = 8
 )
 
 // Send returns once every message is synced in the queue of every domain.
@@ -161,7 +163,6 @@ func submissionOf(req *apiv1.SendRequest) (s queue.Submission, err error) {
 	if len(req.GetMessages()) == 0 {
 		return s, refusal.Errorf(refusal.Invalid, "messages is empty; send at least one")
 	}
-	const lengthBytes = 8
 	size := 0
 	for _, m := range req.GetMessages() {
 		size += len(m.GetId()) + len(m.GetPayload()) + lengthBytes

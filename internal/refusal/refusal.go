@@ -45,6 +45,10 @@ const (
 	MailboxFull Reason = "MAILBOX_FULL"
 )
 
+// Restored is the reason of a row of a database's outbox that may have been taken
+// before, too long ago to tell.
+const Restored Reason = "RESTORED"
+
 // Retryable reports whether the same call can succeed later.
 func (r Reason) Retryable() bool {
 	switch r {

@@ -75,8 +75,9 @@ type Tx interface {
 	Usage(owner conflict.OwnerID) int64
 
 	Operation(id string) (Operation, bool)
-	// SetOperation may be called once in a transaction.
 	SetOperation(id string, op Operation)
+	// Forgot is the time of the youngest operation that is no longer known, if any.
+	Forgot() time.Time
 
 	SetCursor(domain string, c Cursor)
 	SetProven(domain string, change uint64)

@@ -41,28 +41,33 @@ func (s *Set) Write(ctx context.Context, req *apiv1.WriteRequest) (*apiv1.WriteR
 	if err != nil {
 		return nil, err
 	}
-	w, err := newWrite(p, req, s.cfg.Host.Now())
+	w, err := newWrite(caller, p, req, s.cfg.Host.Now())
 	if err != nil {
 		return nil, err
 	}
-	w.operation = caller.Tenant() + "/" + w.operation // No tenant's name has a slash.
 	w.noSpace = c.store.CheckSpace()
 	var results []Result
-	if _, err = c.commit(ctx, func(tx Tx) (err error) {
+	_, err = c.commit(ctx, func(tx Tx) (err error) {
 		results, err = w.apply(tx)
 		return err
-	}); err != nil {
-		if refusal.ReasonOf(err) == refusal.CollectionFull {
-			c.fullUnder.Store(p)
-		}
+	})
+	if c.noteRoom(p, err); err != nil {
 		return nil, err
 	}
-	c.fullUnder.Store(nil)
 	records := make([]*apiv1.Record, len(results))
 	for i, r := range results {
 		records[i] = &apiv1.Record{KeyId: w.ids[i][:], Generation: r.Generation, Version: r.Version, Deleted: r.Deleted, Origin: r.Origin}
 	}
 	return &apiv1.WriteResponse{Records: records}, nil
+}
+
+// noteRoom keeps what the outcome of a write says of max_bytes.
+func (c *collection) noteRoom(p *plan, outcome error) {
+	if outcome == nil {
+		c.fullUnder.Store(nil)
+	} else if refusal.ReasonOf(outcome) == refusal.CollectionFull {
+		c.fullUnder.Store(p)
+	}
 }
 
 // A write is a well-formed request from an application that may make it.
@@ -73,10 +78,12 @@ type write struct {
 	mutations []conflict.Mutation
 	ids       []conflict.KeyID
 	digest    [sha256.Size]byte
-	noSpace   error // what a put is refused with, if the disk is nearly full
+	noSpace   error     // what a put is refused with, if the disk is nearly full
+	doubt     time.Time // as in a [Step]
+	stored    int64     // the size of the records that it has stored
 }
 
-func newWrite(p *plan, req *apiv1.WriteRequest, now time.Time) (*write, error) {
+func newWrite(caller *tenant.Caller, p *plan, req *apiv1.WriteRequest, now time.Time) (*write, error) {
 	switch n := len(req.GetMutations()); {
 	case req.GetOperationId() == "":
 		return nil, refusal.Errorf(refusal.Invalid, "operation_id is required; it makes a repeated Write harmless")
@@ -91,7 +98,7 @@ func newWrite(p *plan, req *apiv1.WriteRequest, now time.Time) (*write, error) {
 	case !p.writes(p.self):
 		return nil, refusal.Errorf(refusal.Forbidden, "%s only reads collection %s", p.self, p.Name)
 	}
-	w := &write{plan: p, operation: req.GetOperationId(), now: now}
+	w := &write{plan: p, operation: caller.Tenant() + "/" + req.GetOperationId(), now: now} // No tenant's name has a slash.
 	w.mutations = make([]conflict.Mutation, len(req.GetMutations()))
 	w.ids = make([]conflict.KeyID, len(w.mutations))
 	for i, m := range req.GetMutations() {
@@ -146,14 +153,17 @@ func (w *write) apply(tx Tx) ([]Result, error) {
 	if recovery.Active && slices.ContainsFunc(w.mutations, func(m conflict.Mutation) bool { return !m.Delete || m.IfVersion != nil }) {
 		return nil, recovery.refusal(w.plan)
 	}
-	if first, ok := tx.Operation(w.operation); ok && w.now.Sub(first.At) < w.DedupWindow {
+	if first, ok := tx.Operation(w.operation); ok && (w.now.Sub(first.At) < w.DedupWindow || !w.doubt.IsZero()) {
 		if first.Mutations != w.digest {
 			return nil, refusal.Errorf(refusal.IDReused, "this operation_id was used for other mutations")
 		}
 		return first.Results, nil
 	}
+	if !w.doubt.IsZero() && !w.doubt.After(tx.Forgot()) {
+		return nil, refusal.Errorf(refusal.Restored,
+			"it may have been written before, and the operations of that time are forgotten; look at the record, and write it again if need be")
+	}
 	results := make([]Result, len(w.mutations))
-	var stored int64
 	for i, m := range w.mutations {
 		held := tx.Row(w.ids[i])
 		next, changed, err := w.mutate(tx, held.Record, m)
@@ -164,10 +174,10 @@ func (w *write) apply(tx Tx) ([]Result, error) {
 			return nil, holding(err.At(i), held.Record)
 		}
 		if changed {
-			if stored > maxCommitBytes {
+			if w.stored > maxCommitBytes {
 				return nil, refusal.Errorf(refusal.TooLarge, "the merged records are over %d bytes; write fewer at once", maxCommitBytes).At(i)
 			}
-			stored += Size(next)
+			w.stored += Size(next)
 			tx.Replace(held, Row{Record: next})
 		}
 		h := next.Header()

@@ -6,6 +6,7 @@ import (
 	"sync"
 
 	"github.com/fedrelay/fedrelay/config"
+	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/queue"
 )
 
@@ -26,10 +27,13 @@ type appendCall struct {
 	entries []appendEntry
 	// turn gets true if the call is to lead, and false once it has its results.
 	turn chan bool
+	// waits has the refusal of each mailbox at which an ordered submission must wait.
+	waits map[string]error
 }
 
 type appendEntry struct {
 	*queue.Submission
+	call   *appendCall
 	limits *config.Queue
 	grew   queue.Grew
 	result *queue.Admission
@@ -40,7 +44,7 @@ func (s *Store) Append(submissions []queue.Submission, limits config.Queue, grew
 	results := make([]queue.Admission, len(submissions))
 	c := &appendCall{entries: make([]appendEntry, len(submissions)), turn: make(chan bool, 1)}
 	for i := range submissions {
-		c.entries[i] = appendEntry{&submissions[i], &limits, grew, &results[i]}
+		c.entries[i] = appendEntry{&submissions[i], c, &limits, grew, &results[i]}
 	}
 	if s.appends.join(c) || <-c.turn {
 		calls := s.appends.take()
@@ -120,6 +124,17 @@ func (s *Store) appendGroup(group []appendEntry) {
 	}
 }
 
+// refused holds back the rest of e's lane, if e is ordered and may yet be taken.
+func (e appendEntry) refused() {
+	if !e.Ordered || !refusal.ReasonOf(e.result.Err).Retryable() {
+		return
+	}
+	if e.call.waits == nil {
+		e.call.waits = map[string]error{}
+	}
+	e.call.waits[e.Mailbox] = e.result.Err
+}
+
 // appendRun admits the leading entries that can share a run, and returns the rest.
 func (s *Store) appendRun(tx *txn, entries []appendEntry, lowDisk error) []appendEntry {
 	first, n, messages := entries[0], 0, 0
@@ -127,11 +142,13 @@ func (s *Store) appendRun(tx *txn, entries []appendEntry, lowDisk error) []appen
 		messages += len(entries[n].Messages)
 	}
 	in, used := s.newIntake(tx, s.out, first.Tenant, first.Mailbox, messages), s.out.usage(first.Mailbox, lowDisk)
-	used.Own = s.out.shares[first.Tenant]
+	used.Own, used.Forgot = s.out.shares[first.Tenant], s.out.ids.forgot
 	for _, e := range entries[:n] {
 		before := len(in.messages)
+		used.Behind = e.call.waits[e.Mailbox]
 		if e.result.Duplicates, e.result.Err = e.Admit(*e.limits, used, in); e.result.Err != nil {
 			in.truncate(before)
+			e.refused()
 		}
 		for _, m := range in.messages[before:] {
 			used.Messages, used.InLane, used.Bytes = used.Messages+1, used.InLane+1, used.Bytes+m.Size()

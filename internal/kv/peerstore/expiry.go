@@ -41,7 +41,7 @@ func (s *Store) Expire(limits config.Peer) (more bool, err error) {
 
 func (s *Store) due(now time.Time, limits config.Peer) bool {
 	return s.expiryDue(s.out, now) || s.expiryDue(s.in, now) || s.dead.due(now, limits.Queue) ||
-		s.out.ids.due(now, limits.Queue) || s.in.ids.due(now, limits.Queue) || s.late.due(now, lateLimits(limits)) ||
+		s.out.ids.due(now, s.sentLimits(limits.Queue)) || s.in.ids.due(now, limits.Queue) || s.late.due(now, lateLimits(limits)) ||
 		s.memos.due(now, limits.Inbound)
 }
 

@@ -26,6 +26,9 @@ type idLog struct {
 	// describe the first block of those.
 	count, oldestCount int64
 	oldestAt           time.Time
+	// forgot is the time of the youngest block that trimming has forgotten. Only
+	// the outbox's is stored.
+	forgot time.Time
 
 	index  *idIndex // derived from the blocks when first needed
 	newest uint64   // the highest block in the index
@@ -229,6 +232,9 @@ func (l *idLog) trim(tx *txn, limits config.Queue, held func(number uint64, b *i
 		l.passed, l.count = number+1, l.count-l.oldestCount
 		if held == nil || !held(number, b) {
 			l.forget(tx, number, b)
+			if b.at.After(l.forgot) {
+				l.forgot = b.at
+			}
 		}
 	}
 	if l.count != 0 {

@@ -31,6 +31,7 @@ func mend(mending *kv.Mending, hasher *hasher) {
 	old, s := m.old, m.next
 	s.lastTag, s.renumbered, s.remembered = old.lastTag, old.renumbered, old.remembered
 	s.out.next, s.in.next, s.dead.next, s.dead.dropped = old.out.next, old.in.next, old.dead.next, old.dead.dropped
+	s.out.ids.forgot = old.out.ids.forgot
 
 	// An id without its message reads as delivered.
 	if m.Suspect(s.out.laneTable, s.out.headTable, s.out.bodyTable, s.out.ids.table, deadTable, deadBodyTable) {
@@ -56,6 +57,9 @@ func mend(mending *kv.Mending, hasher *hasher) {
 	m.memos()
 	// The ledger's purges are carried out again, on whatever has come back.
 	m.Drop(purgeTable)
+	if m.hasher != nil || !counted {
+		s.out.ids.forgot = m.Now()
+	}
 	m.Edit(func(tx *kv.Tx) { s.writeTotals(&txn{Tx: tx}) })
 	m.Fail(m.DropDerived())
 }

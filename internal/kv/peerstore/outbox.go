@@ -2,6 +2,7 @@ package peerstore
 
 import (
 	"maps"
+	"math"
 	"slices"
 
 	"github.com/fedrelay/fedrelay/config"
@@ -34,7 +35,15 @@ func (s *Store) Lanes() (mailboxes []string, err error) {
 }
 
 func (s *Store) trimSentIDs(tx *txn, limits config.Queue) {
-	s.out.ids.trim(tx, limits, func(run uint64, b *idBlock) bool { return s.holdsIDs(tx, run, b) })
+	s.out.ids.trim(tx, s.sentLimits(limits), func(run uint64, b *idBlock) bool { return s.holdsIDs(tx, run, b) })
+}
+
+// sentLimits are those that apply to the outbox's ids at present.
+func (s *Store) sentLimits(limits config.Queue) config.Queue {
+	if s.kv.KeepsIDs() {
+		limits.DedupWindow = math.MaxInt64
+	}
+	return limits
 }
 
 // holdsIDs reports whether any of a block's messages is queued or a dead letter.

@@ -123,7 +123,7 @@ func (s *Store) writeTotals(tx *txn) {
 	row := make(kv.Row, 0, 256).Uint(s.lastTag).Uint(s.renumbered.below).Uint(uint64(s.renumbered.epoch)).
 		Uint(s.received).Bytes(s.remembered.Position).Uint(s.remembered.Received)
 	row = s.late.appendTotals(s.in.appendTotals(s.out.appendTotals(row)))
-	tx.Set(kv.Key(totalsTable), s.memos.appendTotals(s.dead.appendTotals(row)))
+	tx.Set(kv.Key(totalsTable), s.memos.appendTotals(s.dead.appendTotals(row)).Time(s.out.ids.forgot))
 }
 
 func (s *Store) readTotals(tx *kv.Tx) {
@@ -141,6 +141,9 @@ func (s *Store) readTotals(tx *kv.Tx) {
 	s.late.readTotals(f)
 	s.dead.readTotals(f)
 	s.memos.readTotals(f)
+	if f.More() {
+		s.out.ids.forgot = f.Time()
+	}
 }
 
 // Stats returns what the store holds.

@@ -57,7 +57,25 @@ func decodeOperation(f *kv.Fields) (place uint64, op replica.Operation) {
 	return place, op
 }
 
+func (t *transaction) Forgot() time.Time {
+	if stored := readForgot(t.tx); stored.After(t.summary.forgot) {
+		return stored
+	}
+	return t.summary.forgot
+}
+
+func readForgot(tx *kv.Tx) time.Time {
+	if b, ok := tx.Get(kv.Key(forgotTable)); ok {
+		return tx.Fields(b).Time()
+	}
+	return time.Time{}
+}
+
 func (t *transaction) SetOperation(id string, op replica.Operation) {
+	if t.expiry.operation != nil { // A row of the expiry table names one.
+		t.summary.enqueue(t.tx, t.expiry, t.now())
+		t.expiry = expiry{}
+	}
 	b := t.scratch[:0].Uint(t.summary.next).Time(op.At).Bytes(op.Mutations[:])
 	var origin string
 	for _, r := range op.Results {
@@ -109,6 +127,9 @@ func (s *summary) dequeue(tx *kv.Tx, x expiry) {
 		// The id may have been used again since, and then expires later.
 		if b, ok := tx.Get(x.operation); ok && tx.Fields(b).Uint() == s.oldest {
 			tx.Delete(x.operation)
+			if x.at.After(s.forgot) {
+				s.forgot = x.at
+			}
 		}
 	}
 	for _, change := range x.tombstones {
@@ -130,7 +151,7 @@ func (s *store) Expire(window time.Duration) (more bool, err error) {
 	// those behind it.
 	now := s.now()
 	due := func(at time.Time) bool { return now.Sub(at).Abs() >= window }
-	if from := s.expiresFrom.Load(); from == never || from != unknown && !due(time.UnixMicro(from)) || s.kv.Err() != nil {
+	if from := s.expiresFrom.Load(); from == never || from != unknown && !due(time.UnixMicro(from)) || s.kv.Err() != nil || s.kv.KeepsIDs() {
 		return false, nil
 	}
 	_, err = s.kv.Apply(func(tx *kv.Tx) error {

@@ -20,7 +20,8 @@ func (c custodian) mend(m *kv.Mending) {
 		old = readSummary(tx)
 		return false
 	})
-	m.Drop(journalTable, operationTable, expiryTable, cursorTable, provenTable)
+	m.Drop(journalTable, operationTable, expiryTable, forgotTable, cursorTable, provenTable)
+	m.Edit(func(tx *kv.Tx) { tx.Set(kv.Key(forgotTable), kv.Row{}.Time(m.Now())) })
 	var end uint64
 	m.Sift(feedTable, numberBytes, func(tx *kv.Tx, key, value []byte) bool {
 		end = kv.KeyNumber(key, feedTable, 0)

@@ -15,6 +15,7 @@ const (
 	journalTable   = "j" // by change number: a tombstone that the ledger may lack
 	operationTable = "o" // by operation id: its results
 	expiryTable    = "x" // in order of commit: what a transaction left to forget
+	forgotTable    = "g" // one row: the time of the youngest operation that is forgotten
 	cursorTable    = "c" // by domain
 	provenTable    = "p" // by domain
 )
@@ -28,7 +29,7 @@ var Schema = kv.NewSchema(
 		Tables: []string{indexTable, digestTable, usageTable}, Rebuild: rebuildIndex,
 	},
 	kv.Kind{Kind: declare("records.journal", state.Authoritative, "until the ledger has it"), Tables: []string{journalTable}},
-	kv.Kind{Kind: declare("records.operations", state.Authoritative, "the collection's dedup_window"), Tables: []string{operationTable, expiryTable}},
+	kv.Kind{Kind: declare("records.operations", state.Authoritative, "the collection's dedup_window"), Tables: []string{operationTable, expiryTable, forgotTable}},
 	kv.Kind{Kind: declare("records.cursors", state.Rebuildable, "as long as the collection"), Tables: []string{cursorTable, provenTable}},
 	kv.HeldKind("records.held", func(k kv.Kept) bool { return !ReadKept(k).Deleted }),
 )

@@ -78,6 +78,8 @@ type summary struct {
 	// The expiry table runs from oldest up to, but not including, next.
 	oldest, next   uint64
 	operationBytes int64
+	// forgot is the time of the youngest operation that this transaction has forgotten.
+	forgot time.Time
 }
 
 func readSummary(tx *kv.Tx) (s summary) {
@@ -106,6 +108,9 @@ func (s *summary) write(tx *kv.Tx) {
 		row = row.Text(domain)
 	}
 	tx.Set(kv.Key(summaryTable), row)
+	if !s.forgot.IsZero() && s.forgot.After(readForgot(tx)) {
+		tx.Set(kv.Key(forgotTable), kv.Row{}.Time(s.forgot))
+	}
 	tx.SetDoubted(false)
 }
 
