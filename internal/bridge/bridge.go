@@ -15,8 +15,10 @@ import (
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/host"
 	"github.com/fedrelay/fedrelay/internal/incident"
+	"github.com/fedrelay/fedrelay/internal/mail"
 	"github.com/fedrelay/fedrelay/internal/postgres"
 	"github.com/fedrelay/fedrelay/internal/refusal"
+	"github.com/fedrelay/fedrelay/internal/replica"
 	"github.com/fedrelay/fedrelay/internal/tenant"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
@@ -34,13 +36,12 @@ const (
 
 // Messages is what the bridge needs of the message service.
 type Messages interface {
-	SendMany(context.Context, *apiv1.SendManyRequest) (*apiv1.SendManyResponse, error)
+	SendInOrder(ctx context.Context, to string, steps []mail.Step) ([]error, error)
 }
 
 // Records is what the bridge needs of the record service.
 type Records interface {
-	Write(context.Context, *apiv1.WriteRequest) (*apiv1.WriteResponse, error)
-
+	WriteInOrder(ctx context.Context, collection string, steps []replica.Step) ([]error, error)
 	Changes(context.Context, *apiv1.ChangesRequest) (*apiv1.ChangesResponse, error)
 }
 
@@ -56,6 +57,10 @@ type Config struct {
 	Incidents *incident.Log
 	Registry  prometheus.Registerer
 	Log       *slog.Logger
+
+	Progress ProgressStore
+	// KeepIDs names the stores that must not forget ids for their age, until its next call.
+	KeepIDs func(subjects []string)
 }
 
 // Bridge is a running bridge.
@@ -76,8 +81,7 @@ type part struct {
 }
 
 func (b *Bridge) parts() []part {
-	var parts []part
-	return append(parts, part{"inbox", (&inbox{Bridge: b}).run}, part{"mirror", (&mirror{Bridge: b}).run})
+	return []part{{outboxPart, newOutbox(b).run}, {"inbox", (&inbox{Bridge: b}).run}, {"mirror", (&mirror{Bridge: b}).run}}
 }
 
 // Check reads the files that a connection needs, and makes none.
@@ -89,6 +93,8 @@ func options(c config.Postgres) postgres.Options {
 
 // Start fails for a URL that makes no sense, or that names a role with too much
 // power. Whatever else is wrong stops the bridge alone, until it is put right.
+//
+// It must come before anything expires ids, as a batch of the outbox may have been cut short.
 func Start(c Config) (*Bridge, error) {
 	db, err := postgres.Open(options(c.Postgres))
 	if err != nil {

@@ -53,11 +53,11 @@ var allowed = map[string]string{
 
 	// PostgreSQL, and the bridge to an application's database.
 	"internal/postgres": "internal/migrate",
-	"internal/bridge":   basics + "conflict internal/diagnosis internal/mail internal/postgres internal/tenant queue relay/apiv1",
+	"internal/bridge":   basics + "conflict internal/diagnosis internal/mail internal/postgres internal/replica internal/tenant queue relay/apiv1",
 
 	// The Pebble engine, which only internal/node knows of.
 	"internal/kv":             basics,
-	"internal/kv/localstore":  basics + "internal/kv peers",
+	"internal/kv/localstore":  basics + "internal/bridge internal/kv peers",
 	"internal/kv/peerstore":   basics + "internal/kv queue",
 	"internal/kv/recordstore": basics + "conflict internal/kv internal/replica tombstones",
 
@@ -65,14 +65,14 @@ var allowed = map[string]string{
 		"internal/diagnosis internal/setup internal/tenant peers queue relay/apiv1/... tombstones",
 	"relay":         whole,
 	"internal/demo": whole,
-	"internal/lab":  whole,
-	"bench/...":     whole + "bench/... internal/lab",
+	"internal/lab":  whole + "internal/postgres/pgbin",
+	"bench/...":     whole + "bench/... internal/bridge internal/lab internal/postgres internal/postgres/pgbin",
 	"internal/cli":  whole + "bench internal/bridge internal/postgres internal/tenant internal/backup internal/demo internal/diagnosis",
 	"cmd/fedrelay":  "internal/cli",
 
 	// For tests alone. The checker must know nothing but the API.
 	"internal/sim":             whole,
-	"internal/postgres/pgtest": "internal/postgres",
+	"internal/postgres/pgtest": "internal/postgres internal/postgres/pgbin",
 	"internal/sim/check":       "relay/apiv1 relay/client",
 }
 
@@ -88,7 +88,7 @@ var confined = map[string]string{
 	"github.com/sony/gobreaker/...":     "peers",
 	"github.com/nats-io/...":            "",
 	"testing/...":                       "internal/sim internal/postgres/pgtest",
-	"github.com/jackc/...":              "internal/postgres/... internal/bridge",
+	"github.com/jackc/...":              "internal/postgres/... internal/bridge internal/lab bench/...",
 }
 
 // pure are the packages that do no I/O, and effects what they therefore do without.

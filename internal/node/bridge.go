@@ -28,6 +28,7 @@ func (n *Node) startBridge(messages *mail.Service, metrics prometheus.Registerer
 	n.bridge, err = bridge.Start(bridge.Config{
 		Postgres: n.config.Postgres, Host: n.host, Domain: n.config.Domain,
 		Messages: messages, Records: n.records, Tenants: n.tenants, Registry: metrics, Log: n.log,
+		Progress: n.local, KeepIDs: n.engine.KeepIDs,
 		Collector: messages.Collector(), Incidents: n.incidents,
 	})
 	if err != nil {

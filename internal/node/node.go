@@ -159,7 +159,7 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 		}
 		return err
 	}
-	n.closers = append(n.closers, n.network.Close, n.keepMigrating(), n.retain())
+	n.closers = append(n.closers, n.network.Close, n.keepMigrating())
 
 	messages := mail.New(n.network, &n.waiters)
 	if err := n.startBridge(messages, metrics); err != nil {
@@ -168,6 +168,7 @@ func (n *Node) start(h host.Host, cfg *config.Relay, o Options) (err error) {
 		}
 		return err
 	}
+	n.closers = append(n.closers, n.retain())
 	n.server = server.New(server.Config{
 		Messages: messages, Records: n.records, Admin: admin{Node: n},
 		Tenants: n.tenants, Operations: n.local, Audit: n.auditCall, Registry: metrics, Log: n.log, Now: h.Now,

@@ -47,7 +47,7 @@ func Owner(known []decision.Fact, ring *keys.Ring) kv.Owner {
 		decodes(pauseTable, (*kv.Fields).Time), decodes(acceptsTable, (*kv.Fields).Text),
 		// The chain is for "audit verify" to judge, which knows the gaps that are explained.
 		shaped(auditTable, 8, func(f *kv.Fields) audit.Entry { return readEntry(f, 0) }),
-		shaped(auditHeadRow, 0, readLink), shaped(settingsRow, 0, readSettings),
+		shaped(auditHeadRow, 0, readLink), shaped(settingsRow, 0, readSettings), shaped(progressRow, 0, readProgress),
 	}, operationRules...)
 	o := owner(rules, known, ring)
 	return kv.Owner{Audit: o.Audit, Mend: func(m *kv.Mending) {

@@ -19,6 +19,8 @@ const (
 	auditHeadRow = "U"
 	settingsRow  = "S" // hashes of the settings that the audit log last saw
 
+	progressRow = "P" // of the outbox in PostgreSQL
+
 	decisionTable = "d" // by keyed hash of kind, subject and name
 )
 
@@ -30,6 +32,7 @@ var Schema = kv.NewSchema(
 	declare("local.accepted-keys", "links", state.Rebuildable, "until the next hello", acceptsTable),
 	declare("local.operations", "admin", state.Authoritative, "7 days, or 10,000 calls", operationTable, orderTable, lastNumberRow),
 	declare("local.audit", "audit", state.Authoritative, "the latest 100,000 entries", auditTable, auditHeadRow, settingsRow),
+	declare("local.outbox-progress", "postgres", state.Authoritative, "until the next batch", progressRow),
 	declare("local.decisions", "admin", state.Rebuildable, "for ever, as a mirror of the ledger's", decisionTable),
 )
 
