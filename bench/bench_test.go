@@ -19,6 +19,7 @@ import (
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/cli"
 	"github.com/fedrelay/fedrelay/internal/lab"
+	"github.com/fedrelay/fedrelay/internal/postgres/pgbin"
 	"github.com/fedrelay/fedrelay/relay"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
@@ -43,6 +44,7 @@ func command(ctx context.Context, t *testing.T, stderr io.Writer, args ...string
 	t.Helper()
 	var out bytes.Buffer
 	scratch := t.TempDir()
+	check(t, os.Chmod(filepath.Dir(scratch), 0o711)) // Under root, PostgreSQL runs as another user.
 	status = cli.Run(ctx, append([]string{"bench", "--scale=0.001", "--runs=1", "--scratch", scratch}, args...), nil, &out, stderr)
 	if left, err := os.ReadDir(scratch); err != nil || len(left) > 0 {
 		t.Errorf("it left %v (%v)", left, err)
@@ -65,6 +67,9 @@ func TestEveryScenarioMeasuresItsGoals(t *testing.T) {
 		name := strings.Fields(line)[0]
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
+			if _, err := pgbin.Find("pgbench"); err != nil && strings.HasPrefix(name, "outbox") {
+				t.Skip(err)
+			}
 			s := measure(t, name).Scenarios[0]
 			if len(s.Figures) == 0 && runtime.GOOS == "linux" {
 				t.Error("it has no figures")

@@ -25,6 +25,7 @@ type Process struct {
 	command []string
 	logPath string
 	ready   func(context.Context) error
+	user    *syscall.Credential // nil for this process's own
 
 	cmd    *exec.Cmd
 	exited chan struct{} // nil while it is meant to be down
@@ -58,6 +59,7 @@ func (p *Process) Start(ctx context.Context) error {
 	}
 	cmd := exec.Command(p.command[0], p.command[1:]...) //nolint:gosec // The caller's own binary.
 	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr = log, log, childAttributes()
+	cmd.SysProcAttr.Credential = p.user
 	if err := errors.Join(cmd.Start(), log.Close()); err != nil {
 		return fmt.Errorf("start %s: %w", p.name, err)
 	}

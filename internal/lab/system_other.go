@@ -9,7 +9,7 @@ import (
 	"syscall"
 )
 
-func childAttributes() *syscall.SysProcAttr { return nil }
+func childAttributes() *syscall.SysProcAttr { return &syscall.SysProcAttr{} }
 
 func usage(int) (Usage, error) {
 	return Usage{}, fmt.Errorf("measuring a process needs Linux: %w", errors.ErrUnsupported)

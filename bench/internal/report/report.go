@@ -16,6 +16,8 @@ type Report struct {
 	Machine   string      `json:"machine"`
 	Settings  string      `json:"settings"`
 	Scenarios []*Scenario `json:"scenarios"`
+	// LeftOut says which scenarios the machine could not run, and why.
+	LeftOut []string `json:"left_out,omitempty"`
 }
 
 // Scenario is the outcome of one scenario.

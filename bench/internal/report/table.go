@@ -78,5 +78,8 @@ func (r *Report) WriteTable(w io.Writer) error {
 			fmt.Fprintf(table, "  %s\t%s\t%s\t%s\n", v.Level, v.Claim(), v.Measured(), v.Outcome)
 		}
 	}
+	for _, note := range r.LeftOut {
+		fmt.Fprintf(table, "\nLeft out, as %s\n", note)
+	}
 	return table.Flush()
 }

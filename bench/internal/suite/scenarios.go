@@ -20,6 +20,8 @@ type scenario struct {
 	compares, records bool
 	// long means that a run takes minutes.
 	long bool
+	// needs, if set, says what the machine lacks for it.
+	needs func() error
 }
 
 // trial measures one subject once, in a lab of its own.
@@ -73,7 +75,7 @@ func bulk() load.Workload { return load.Workload{Size: 256, Batch: 1000, Duratio
 
 func scenarios() []scenario {
 	const must, aim = report.Must, report.Aim
-	return []scenario{
+	return append([]scenario{
 		comparison("bulk", "256 B, 1,000 to a call", bulk(),
 			atLeast(must, fedrelay, throughput, 2, NATSDefault), atLeast(aim, fedrelay, throughput, 4, NATSDefault)),
 		comparison("bulk-4k", "4 KiB, 1,000 to a call", load.Workload{Size: 4096, Batch: 1000, Duration: runTime},
@@ -122,7 +124,7 @@ func scenarios() []scenario {
 			},
 		},
 		{name: "cost", title: "What a message of 256 B costs, 1,000 to a call", trials: always(trial{fedrelay, cost})},
-	}
+	}, outboxScenarios()...)
 }
 
 // puts has ten writers, which makes 1,000 puts in flight, as bulk has messages.

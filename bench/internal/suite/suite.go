@@ -3,6 +3,7 @@ package suite
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"flag"
@@ -37,6 +38,8 @@ type Suite struct {
 	options
 	rivals []Rival
 	chosen []scenario
+	// lacking says which scenarios the machine cannot run, and why.
+	lacking []string
 }
 
 // New returns a suite that is set up by the flags that it adds to a set. Unless
@@ -51,7 +54,7 @@ func New(flags *flag.FlagSet, rivals ...Rival) *Suite {
 func Catalogue() string {
 	var list strings.Builder
 	for _, sc := range scenarios() {
-		fmt.Fprintf(&list, "  %-12s%s\n", sc.name, sc.title)
+		fmt.Fprintf(&list, "  %-16s%s\n", sc.name, sc.title)
 	}
 	return list.String()
 }
@@ -68,7 +71,14 @@ func (s *Suite) Select(names []string) error {
 	all := scenarios()
 	if len(names) == 0 || slices.Equal(names, []string{"all"}) {
 		onlyComparisons := len(names) == 0 && len(s.rivals) > 0
-		s.chosen = slices.DeleteFunc(all, func(sc scenario) bool { return s.suits(sc) != nil || onlyComparisons && !sc.compares })
+		all = slices.DeleteFunc(all, func(sc scenario) bool { return s.suits(sc) != nil || onlyComparisons && !sc.compares })
+		s.chosen = slices.DeleteFunc(all, func(sc scenario) bool {
+			err := sc.runnable()
+			if err != nil {
+				s.lacking = append(s.lacking, err.Error())
+			}
+			return err != nil
+		})
 		return nil
 	}
 	s.chosen = nil
@@ -77,10 +87,19 @@ func (s *Suite) Select(names []string) error {
 		if i < 0 {
 			return fmt.Errorf("there is no scenario %q; --help lists them", name)
 		}
-		if err := s.suits(all[i]); err != nil {
+		if err := cmp.Or(s.suits(all[i]), all[i].runnable()); err != nil {
 			return err
 		}
 		s.chosen = append(s.chosen, all[i])
+	}
+	return nil
+}
+
+func (sc scenario) runnable() error {
+	if sc.needs != nil {
+		if err := sc.needs(); err != nil {
+			return fmt.Errorf("%s cannot run here: %w", sc.name, err)
+		}
 	}
 	return nil
 }
@@ -99,7 +118,7 @@ func (s *Suite) suits(sc scenario) error {
 // that the flags name. A scenario that fails does not stop the others. If the
 // context ends, the report has those that finished.
 func (s *Suite) Run(ctx context.Context, out, progress io.Writer, asJSON bool) error {
-	r := &report.Report{Started: time.Now(), Machine: describeMachine(), Settings: s.describe(), Scenarios: []*report.Scenario{}}
+	r := &report.Report{Started: time.Now(), Machine: describeMachine(), Settings: s.describe(), LeftOut: s.lacking, Scenarios: []*report.Scenario{}}
 	// A path that cannot be written is better known now than in ten minutes.
 	if err := s.writeFiles(r); err != nil {
 		return err

@@ -10,13 +10,14 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
-	"strings"
 	"sync"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/jackc/pgx/v5"
+
+	"github.com/fedrelay/fedrelay/internal/postgres/pgbin"
 )
 
 // Superuser is a role of every server, and Password that of every role.
@@ -155,20 +156,14 @@ func (p *process) end() {
 	}
 }
 
-// Program finds one of PostgreSQL's programs, which Debian keeps off the PATH.
+// Program finds one of PostgreSQL's programs, or skips the test.
 func Program(t testing.TB, name string) string {
 	t.Helper()
-	dirs, _ := filepath.Glob("/usr/lib/postgresql/*/bin")
-	if dir, err := exec.Command("pg_config", "--bindir").Output(); err == nil {
-		dirs = append([]string{strings.TrimSpace(string(dir))}, dirs...)
+	path, err := pgbin.Find(name)
+	if err != nil {
+		t.Skip(err)
 	}
-	for _, dir := range append(dirs, "", "/usr/sbin") {
-		if path, err := exec.LookPath(filepath.Join(dir, name)); err == nil {
-			return path
-		}
-	}
-	t.Skipf("%s is missing; on Debian: apt-get install postgresql pgbouncer", name)
-	return ""
+	return path
 }
 
 // scratch is not the test's own directory, which another user cannot enter.
