@@ -74,7 +74,7 @@ func (tx *Tx) Get(key []byte) (value []byte, ok bool) {
 	return tx.unseal(key, sealed)
 }
 
-// Find is Get for many random keys that are mostly absent. It keeps one iterator
+// Find is Get for many keys in one transaction, present or not. It keeps one iterator
 // for the transaction, and consults the filters of the last level, which Pebble's
 // own Get passes over.
 func (tx *Tx) Find(key []byte) (value []byte, ok bool) {

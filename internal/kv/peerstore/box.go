@@ -39,6 +39,7 @@ type lane struct {
 	// The rest is not stored.
 	moved   time.Time // when it was made or loaded, or last lost a message
 	floor   uint64    // no run of the lane is below it
+	ceiling uint64    // nor above this, unless it is zero
 	unseen  uint64    // no run from here on has been offered to a consumer
 	change  uint64    // the store must be synced through this before the lane is read
 	touched bool
@@ -143,7 +144,7 @@ func (b *box) add(tx *txn, mailbox string, h runHead, messages []queue.Message, 
 	b.shares.charge(l, h.tenant, int64(len(messages)), b.bytes-before)
 	b.messages += int64(len(messages))
 	l.messages += int64(len(messages))
-	l.change = tx.NextChange()
+	l.ceiling, l.change = h.run, tx.NextChange()
 	b.touch(tx, l)
 
 	tx.Set(kv.Key(b.bodyTable, h.run), body)
@@ -198,7 +199,17 @@ func (b *box) raiseFloor(tx *txn, l *lane) {
 // heads yields the lane's runs from the given number on.
 func (b *box) heads(tx *txn, l *lane, from uint64) iter.Seq[*runHead] {
 	return func(yield func(*runHead) bool) {
-		for key, row := range tx.Scan(kv.Key(b.headTable, l.id, max(from, l.floor)), kv.Key(b.headTable, l.id+1)) {
+		// Where mailboxes are many, most have one run, which needs no iterator of its own.
+		from := max(from, l.floor, l.id)
+		if l.ceiling != 0 && from >= l.ceiling {
+			if from == l.ceiling {
+				if h := b.head(tx, l, from); h != nil {
+					yield(h)
+				}
+			}
+			return
+		}
+		for key, row := range tx.Scan(kv.Key(b.headTable, l.id, from), kv.Key(b.headTable, l.id+1)) {
 			if !yield(readHead(tx.Fields(row), l, kv.KeyNumber(key, b.headTable, 1))) {
 				return
 			}
@@ -211,7 +222,7 @@ func (b *box) head(tx *txn, l *lane, run uint64) *runHead {
 	if l == nil {
 		return nil
 	}
-	row, ok := tx.Get(kv.Key(b.headTable, l.id, run))
+	row, ok := tx.Find(kv.Key(b.headTable, l.id, run))
 	if !ok {
 		return nil
 	}

@@ -113,7 +113,7 @@ func (cs cursors) get(mailbox string, epoch history.Epoch) *cursor {
 	c := cs.loaded[cursorName{mailbox, epoch}]
 	if c == nil {
 		c = &cursor{hash: cs.cursorMAC.Sum([]byte(mailbox), kv.Key("", uint64(epoch)))}
-		if row, ok := cs.tx.Get(c.key()); ok {
+		if row, ok := cs.tx.Find(c.key()); ok {
 			f := cs.tx.Fields(row)
 			c.Stamp, c.aged, c.stored = queue.Stamp{Epoch: epoch, Number: f.Uint(), Tag: f.Uint()}, f.Time(), true
 		}

@@ -93,7 +93,7 @@ func (h *runHead) held(from, to int) []int {
 
 // unpack returns the messages in the body at key. One that was removed may be blank.
 func (h *runHead) unpack(tx *txn, key []byte) []queue.Message {
-	packed, _ := tx.Get(key)
+	packed, _ := tx.Find(key)
 	messages, err := queue.Unpack(packed)
 	if err != nil || len(messages) != len(h.sizes) {
 		tx.Corrupt(errors.New("a run's messages are missing"))
