@@ -17,8 +17,7 @@ func (a *app) complete(cmd *cobra.Command) {
 	if cmd.ValidArgsFunction != nil || len(cmd.ValidArgs) > 0 {
 		return
 	}
-	arguments, _, _ := strings.Cut(strings.NewReplacer("[", "", "]", "").Replace(cmd.Use), " --")
-	placeholders := strings.Fields(arguments)[1:]
+	placeholders := placeholders(cmd)
 	cmd.ValidArgsFunction = func(_ *cobra.Command, given []string, begun string) ([]string, cobra.ShellCompDirective) {
 		if len(given) >= len(placeholders) {
 			return nil, cobra.ShellCompDirectiveNoFileComp
@@ -33,6 +32,12 @@ func (a *app) complete(cmd *cobra.Command) {
 		}
 		return nil, cobra.ShellCompDirectiveNoFileComp
 	}
+}
+
+// placeholders returns the names of a command's arguments, from its usage line.
+func placeholders(cmd *cobra.Command) []string {
+	arguments, _, _ := strings.Cut(strings.NewReplacer("[", "", "]", "").Replace(cmd.Use), " --")
+	return strings.Fields(arguments)[1:]
 }
 
 // configured goes by the names of the files, which needs no relay and no token.

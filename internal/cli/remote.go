@@ -35,18 +35,34 @@ func (a *app) remoteFlags(root *cobra.Command) {
 	flags.StringVar(&a.remote.api, "api", "", "the `URL` of a relay to call, in place of a directory; also FEDRELAY_API")
 	flags.StringVar(&a.remote.tokenFile, "token-file", "", "the `FILE` of the token to call with; FEDRELAY_TOKEN may hold one instead")
 	flags.StringVar(&a.remote.caFile, "ca-file", "", "the `FILE` of the private CA that --api is verified by; also FEDRELAY_CA_FILE")
-	root.PersistentPreRunE = func(cmd *cobra.Command, _ []string) error { return a.chooseRelay(cmd) }
+	root.PersistentPreRunE = func(cmd *cobra.Command, args []string) error {
+		if err := refuseEmpty(cmd, args); err != nil {
+			return err
+		}
+		return a.chooseRelay(cmd)
+	}
+}
+
+// refuseEmpty catches a shell variable that was not set, where nothing would
+// otherwise mean another relay, every store, or no protection from a repeat.
+func refuseEmpty(cmd *cobra.Command, args []string) error {
+	for _, name := range []string{"api", "token-file", "dir", "operation-id"} {
+		if flag := cmd.Flags().Lookup(name); flag != nil && flag.Changed && flag.Value.String() == "" {
+			return fmt.Errorf("--%s is empty; give it a value, or leave it out", name)
+		}
+	}
+	for i, name := range placeholders(cmd) {
+		if i < len(args) && args[i] == "" && (name == "FILE" || name == "SUBJECT") {
+			return fmt.Errorf("%s is empty; name one", name)
+		}
+	}
+	return nil
 }
 
 // chooseRelay fills in from the environment what the command line leaves open.
 // It never overrules a flag: a purge must not go to another relay than --dir.
 func (a *app) chooseRelay(cmd *cobra.Command) error {
 	r, flags := &a.remote, cmd.Root().PersistentFlags()
-	for _, name := range []string{"api", "token-file"} {
-		if flag := flags.Lookup(name); flag.Changed && flag.Value.String() == "" {
-			return fmt.Errorf("--%s is empty; give it a value, or leave it out", name)
-		}
-	}
 	name := strings.TrimPrefix(cmd.CommandPath(), cmd.Root().Name()+" ")
 	if slices.Contains(directoryCommands, name) {
 		named := flags.Changed("dir") || os.Getenv("FEDRELAY_DIR") != "" || name == "serve"
