@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -28,6 +29,7 @@ type servers map[string]*server
 //	stop NAME                 SIGTERM, which must end it cleanly
 //	hangup NAME               SIGHUP
 //	cut PATTERN               take the second half off each file that matches
+//	covers DIR                each file there must be at or under a path in the last output
 //	exits STATUS COMMAND...   run a command, which must exit with STATUS
 //	until REGEXP COMMAND...   repeat a command until its output or errors match
 //	capture NAME REGEXP       set $NAME to the first group that matches in the last output
@@ -50,9 +52,10 @@ func TestScripts(t *testing.T) {
 			"hangup": func(ts *testscript.TestScript, _ bool, args []string) {
 				ts.Check(serversOf(ts)[args[0]].process.Process.Signal(syscall.SIGHUP))
 			},
-			"cut":   cut,
-			"exits": exits,
-			"until": until,
+			"covers": covers,
+			"cut":    cut,
+			"exits":  exits,
+			"until":  until,
 			"capture": func(ts *testscript.TestScript, _ bool, args []string) {
 				match := regexp.MustCompile(args[1]).FindStringSubmatch(ts.ReadFile("stdout"))
 				if match == nil {
@@ -88,6 +91,23 @@ func cut(ts *testscript.TestScript, _ bool, args []string) {
 	for _, path := range paths {
 		ts.Check(os.Truncate(path, int64(len(ts.ReadFile(path))/2)))
 	}
+}
+
+func covers(ts *testscript.TestScript, _ bool, args []string) {
+	printed := strings.Fields(strings.ReplaceAll(ts.ReadFile("stdout"), ",", " "))
+	ts.Check(filepath.WalkDir(ts.MkAbs(args[0]), func(path string, entry os.DirEntry, err error) error {
+		switch {
+		case err != nil:
+			return err
+		case slices.ContainsFunc(printed, func(place string) bool { return ts.MkAbs(place) == path }):
+			if entry.IsDir() {
+				return filepath.SkipDir
+			}
+		case !entry.IsDir():
+			return errors.New("nothing covers " + path)
+		}
+		return nil
+	}))
 }
 
 func exits(ts *testscript.TestScript, _ bool, args []string) {

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/cockroachdb/pebble/v2"
 	"github.com/dustin/go-humanize"
 
 	"github.com/fedrelay/fedrelay/internal/incident"
@@ -159,8 +160,7 @@ func (s *Store) AddSizes(sizes map[string]int64) error {
 	defer s.end()
 	for _, k := range slices.Concat(CommonKinds, s.schema.Kinds) {
 		for _, table := range k.Tables {
-			// The range includes its end, which no key of the table reaches.
-			bytes, err := s.db.EstimateDiskUsage(Key(table), Key(table, math.MaxUint64))
+			bytes, err := s.tableBytes(table)
 			if err != nil {
 				return s.quarantine(err)
 			}
@@ -168,4 +168,19 @@ func (s *Store) AddSizes(sizes map[string]int64) error {
 		}
 	}
 	return nil
+}
+
+// tableBytes is zero for a table without rows, for which Pebble would give the
+// size of its neighbours' blocks.
+func (s *Store) tableBytes(table string) (uint64, error) {
+	it, err := s.db.NewIter(&pebble.IterOptions{LowerBound: Key(table), UpperBound: PrefixEnd(Key(table))})
+	if err != nil {
+		return 0, err
+	}
+	found := it.First()
+	if err := it.Close(); err != nil || !found {
+		return 0, err
+	}
+	// The range includes its end, which no key of the table reaches.
+	return s.db.EstimateDiskUsage(Key(table), Key(table, math.MaxUint64))
 }

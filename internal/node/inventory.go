@@ -2,16 +2,19 @@ package node
 
 import (
 	"context"
+	"maps"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/fedrelay/fedrelay/internal/bridge"
 	"github.com/fedrelay/fedrelay/internal/kv"
+	"github.com/fedrelay/fedrelay/internal/setup"
 	"github.com/fedrelay/fedrelay/internal/state"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
 
-// GetInventory opens each store in turn, and reads none of its rows.
+// GetInventory opens each store in turn, and reads none of its values.
 func (s *storage) GetInventory(ctx context.Context, _ *apiv1.GetInventoryRequest) (*apiv1.GetInventoryResponse, error) {
 	stores, err := s.allStores()
 	if err != nil {
@@ -44,10 +47,13 @@ func (s *storage) GetInventory(ctx context.Context, _ *apiv1.GetInventoryRequest
 	for _, k := range kv.CommonKinds {
 		res.Kinds = append(res.Kinds, kindToAPI(k.Kind, kv.Pebble, sizes[k.Name], everywhere...))
 	}
-	for _, k := range fileKinds(s.config) {
+	for _, k := range fileKinds(s.config, foundFiles{
+		authorities:      slices.Sorted(maps.Values(authorityFiles(s.host, s.config.Dir))),
+		formerMasterKeys: setup.FormerMasterKeys(s.host, s.config.Paths.MasterKey),
+	}) {
 		var bytes int64
 		for _, path := range k.paths {
-			bytes += s.host.Size(path)
+			bytes += s.treeSize(path, damagedDepth)
 		}
 		res.Kinds = append(res.Kinds, kindToAPI(k.Kind, files, bytes, k.paths...))
 	}
@@ -57,6 +63,23 @@ func (s *storage) GetInventory(ctx context.Context, _ *apiv1.GetInventoryRequest
 		}
 	}
 	return res, nil
+}
+
+// damagedDepth is the deepest that files lie: damaged/peers/DOMAIN/TIME. The bound
+// also ends a loop of links.
+const damagedDepth = 3
+
+// treeSize leaves out hidden directories, where a Kubernetes mount has its files again.
+func (s *storage) treeSize(path string, depth int) int64 {
+	bytes := s.host.Size(path)
+	names, _ := s.host.List(path) // A file has none.
+	for _, name := range names {
+		inner := filepath.Join(path, name)
+		if info, err := s.host.FS.Stat(inner); err == nil && info.IsDir() && depth > 0 && !strings.HasPrefix(name, ".") {
+			bytes += s.treeSize(inner, depth-1)
+		}
+	}
+	return bytes
 }
 
 func kindToAPI(k state.Kind, engine state.Engine, bytes int64, places ...string) *apiv1.StateKind {

@@ -3,12 +3,14 @@ package node
 import (
 	"errors"
 	"path/filepath"
+	"slices"
 
 	"github.com/fedrelay/fedrelay/config"
 	"github.com/fedrelay/fedrelay/internal/kv"
 	"github.com/fedrelay/fedrelay/internal/kv/localstore"
 	"github.com/fedrelay/fedrelay/internal/kv/peerstore"
 	"github.com/fedrelay/fedrelay/internal/kv/recordstore"
+	"github.com/fedrelay/fedrelay/internal/setup"
 	"github.com/fedrelay/fedrelay/internal/state"
 )
 
@@ -61,7 +63,10 @@ type fileKind struct {
 	paths []string
 }
 
-func fileKinds(cfg *config.Relay) []fileKind {
+// foundFiles are those whose names are not in relay.toml.
+type foundFiles struct{ authorities, formerMasterKeys []string }
+
+func fileKinds(cfg *config.Relay, found foundFiles) []fileKind {
 	declare := func(name, owner string, encryption state.Encryption, retention string, backedUp bool, paths ...string) fileKind {
 		return fileKind{paths: paths, Kind: state.Kind{
 			Name: name, Owner: owner, Authority: state.Authoritative, Consistency: state.Replaced, Encryption: encryption,
@@ -72,10 +77,20 @@ func fileKinds(cfg *config.Relay) []fileKind {
 	reserve := declare("disk.reserve", "engine", state.Clear, "until the disk is full", false,
 		filepath.Join(paths.Data, kv.ReserveDir), filepath.Join(paths.Ledger, kv.ReserveDir))
 	reserve.Authority = state.Ephemeral
+	notes := declare("relay.notes", "engine", state.Clear, "until the next start", false,
+		filepath.Join(paths.Ledger, lockFile), endpointPath(cfg), setup.RefusedPath(cfg))
+	notes.Authority = state.Ephemeral
+	configured := []string{in(settingsFile), in("peers"), in("collections")}
+	for _, path := range append([]string{cfg.APITLS.Cert, cfg.APITLS.Key, cfg.LinkTLS.Cert, cfg.LinkTLS.Key}, found.authorities...) {
+		if path != "" && !slices.Contains(configured, path) {
+			configured = append(configured, path)
+		}
+	}
 	return []fileKind{
-		reserve,
-		declare("config", "operator", state.Clear, "until removed", true, in(settingsFile), in("peers"), in("collections")),
-		declare("keys.master", "keys", state.Clear, "until rotated", false, paths.MasterKey),
+		reserve, notes,
+		declare("config", "operator", state.Clear, "until removed", true, configured...),
+		declare("keys.master", "keys", state.Clear, "until rotated, and then until moved away", false,
+			append([]string{paths.MasterKey}, found.formerMasterKeys...)...),
 		declare("keys.keyring", "keys", state.Wrapped, "for ever", true, paths.Keyring),
 		declare("keys.identity", "keys", state.Clear, "until rotated", true, paths.IdentityKey),
 		declare("keys.admin-token", "keys", state.Clear, "until replaced", true, paths.AdminToken),
@@ -95,7 +110,7 @@ func admitState(cfg *config.Relay, stores state.Engine) (err error) {
 			err = errors.Join(err, stores.Admit(k.Kind))
 		}
 	}
-	for _, k := range fileKinds(cfg) {
+	for _, k := range fileKinds(cfg, foundFiles{}) {
 		err = errors.Join(err, files.Admit(k.Kind))
 	}
 	return err

@@ -20,11 +20,12 @@ import (
 // store: that would fail while the relay runs, and keep it from starting.
 type Refused map[string]string
 
-func refusedPath(cfg *config.Relay) string { return filepath.Join(cfg.Paths.Ledger, "refused-keys") }
+// RefusedPath is where the copy is.
+func RefusedPath(cfg *config.Relay) string { return filepath.Join(cfg.Paths.Ledger, "refused-keys") }
 
 // ReadRefused returns no keys if the copy cannot be read.
 func ReadRefused(h host.Host, cfg *config.Relay) Refused {
-	text, _ := h.ReadFile(refusedPath(cfg))
+	text, _ := h.ReadFile(RefusedPath(cfg))
 	refused := Refused{}
 	for line := range strings.Lines(string(text)) {
 		key, why, _ := strings.Cut(strings.TrimSpace(line), " ")
@@ -42,7 +43,7 @@ func (r Refused) Write(h host.Host, cfg *config.Relay) error {
 	for _, key := range slices.Sorted(maps.Keys(r)) {
 		text = fmt.Appendf(text, "%s %s\n", key, r[key])
 	}
-	return h.WriteFile(refusedPath(cfg), text, FileMode)
+	return h.WriteFile(RefusedPath(cfg), text, FileMode)
 }
 
 // Has reports whether a key is among them.
