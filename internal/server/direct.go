@@ -13,17 +13,18 @@ import (
 )
 
 // Direct is how a command calls an admin service on a stopped relay's directory.
-// Its calls are audited as a running relay's are, and fail with the service's own
-// errors. Once stop returns, none is running.
-func Direct(admin apiv1connect.AdminServiceHandler, begin Auditor) (_ apiv1connect.AdminServiceClient, stop func()) {
-	s, caller := new(Server), &tenant.Caller{Name: audit.Command, Grants: tenant.Grants{Role: tenant.Admin}}
+// Its calls are audited and remembered as a running relay's are, and fail with the
+// service's own errors. Once stop returns, none is running. Of cfg it takes Admin,
+// Operations, Audit and Now.
+func Direct(cfg Config) (_ apiv1connect.AdminServiceClient, stop func()) {
+	s, caller := &Server{cfg: cfg}, &tenant.Caller{Name: audit.Command, Grants: tenant.Grants{Role: tenant.Admin}}
 	s.stopping, s.stop = context.WithCancel(context.Background())
 	rpc := connect.NewServer(func(next connect.ServerFunc) connect.ServerFunc {
 		return func(ctx context.Context, spec connect.Spec, stream connect.ServerStream) error {
 			return s.run(tenant.With(ctx, caller), func(ctx context.Context) error { return next(ctx, spec, stream) })
 		}
-	}, audited(begin))
-	apiv1connect.RegisterAdminServiceHandler(rpc, admin)
+	}, s.once, audited(cfg.Audit))
+	apiv1connect.RegisterAdminServiceHandler(rpc, cfg.Admin)
 
 	client := connect.NewClient(connectinprocess.New(rpc), func(next connect.ClientFunc) connect.ClientFunc {
 		return func(ctx context.Context, spec connect.Spec) (connect.ClientStream, error) {

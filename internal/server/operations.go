@@ -15,6 +15,7 @@ import (
 	"google.golang.org/protobuf/reflect/protoregistry"
 	"google.golang.org/protobuf/types/descriptorpb"
 
+	"github.com/fedrelay/fedrelay/internal/audit"
 	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/internal/tenant"
 	"github.com/fedrelay/fedrelay/relay/apiv1/apiv1connect"
@@ -86,7 +87,12 @@ func (s *Server) operate(ctx context.Context, id string, method protoreflect.Met
 	if err != nil {
 		return err
 	}
-	digest := sha256.Sum256(fmt.Appendf(nil, "%q %s %s", Caller(ctx), method.Name(), request))
+	// A command is the same caller whether it finds the relay stopped, or calls it with the directory's token.
+	caller := Caller(ctx)
+	if caller == audit.Command {
+		caller = tenant.DefaultName
+	}
+	digest := sha256.Sum256(fmt.Appendf(nil, "%q %s %s", caller, method.Name(), request))
 
 	release, err := s.operations.claim(ctx, id)
 	if err != nil {
@@ -95,8 +101,8 @@ func (s *Server) operate(ctx context.Context, id string, method protoreflect.Met
 	defer release()
 	outcome, err := s.cfg.Operations.Operation(id, s.cfg.Now())
 	switch answer, same := bytes.CutPrefix(outcome, digest[:]); {
-	case refusal.ReasonOf(err) == refusal.Quarantined:
-		return run() // Damage is when an operator most needs to act.
+	case refusal.ReasonOf(err) == refusal.Quarantined, refusal.ReasonOf(err) == refusal.DiskFull:
+		return run() // That is when an operator most needs to act.
 	case err != nil:
 		return err
 	case outcome != nil && !same:
