@@ -49,6 +49,11 @@ func (m *Mending) holdings() {
 			tx.writeHolding(id, h)
 		}
 	})
+	for _, h := range m.engine.holdsOn(m.subject) {
+		if _, known := counted[h.ID]; !known && m.Suspect(holdingTable) {
+			m.Warnf("the hold %s may have lost items, and has no count of them", h.ID)
+		}
+	}
 	if len(found) > 0 {
 		m.Tally("items of holds", kept, kept+lost)
 	}
