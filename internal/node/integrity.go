@@ -57,8 +57,7 @@ func (s *storage) storesNamed(names []string) (stores []*kv.Store, _ error) {
 	for _, name := range names {
 		subject := parseSubject(name)
 		if pick(all, subject) == nil {
-			return nil, refusal.Errorf(refusal.NotFound,
-				`there is no store %.200q; name one such as peers/b.example, as "fedrelay store inventory" lists them`, name)
+			return nil, errNoStore(name)
 		}
 		for _, store := range []*kv.Store{pick(all, subject), pick(all, partner(subject))} {
 			if store != nil && !slices.Contains(stores, store) {
@@ -78,6 +77,10 @@ func parseSubject(name string) string {
 		}
 	}
 	return subject
+}
+
+func errNoStore(name string) error {
+	return refusal.Errorf(refusal.NotFound, `there is no store %.300q; name one such as peers/b.example, as "fedrelay store inventory" lists them`, name)
 }
 
 // partner returns a collection's ledger, or a ledger's collection.

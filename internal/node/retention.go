@@ -11,7 +11,6 @@ import (
 
 	"github.com/fedrelay/fedrelay/internal/incident"
 	"github.com/fedrelay/fedrelay/internal/kv"
-	"github.com/fedrelay/fedrelay/internal/refusal"
 	"github.com/fedrelay/fedrelay/relay/apiv1"
 )
 
@@ -199,10 +198,10 @@ func (s *storage) CompactStores(ctx context.Context, req *apiv1.CompactStoresReq
 	if err != nil {
 		return nil, err
 	}
-	if subject := req.GetSubject(); subject != "" {
+	if name := req.GetSubject(); name != "" {
+		subject := parseSubject(name)
 		if stores = slices.DeleteFunc(stores, func(store *kv.Store) bool { return store.Subject() != subject }); len(stores) == 0 {
-			return nil, refusal.Errorf(refusal.NotFound,
-				`there is no store %.300q; name one such as peers/b.example, of those that "fedrelay store inventory" lists`, subject)
+			return nil, errNoStore(name)
 		}
 	}
 	res := new(apiv1.CompactStoresResponse)
