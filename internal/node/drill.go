@@ -11,6 +11,7 @@ import (
 	"github.com/fedrelay/fedrelay/internal/backup"
 	"github.com/fedrelay/fedrelay/internal/decision"
 	"github.com/fedrelay/fedrelay/internal/host"
+	"github.com/fedrelay/fedrelay/internal/refusal"
 )
 
 // Verify is a restore drill. It unpacks a backup into scratch, which the caller
@@ -55,9 +56,12 @@ func (a *archive) vet(ctx context.Context, h host.Host, dir string, groups ...st
 			return err
 		}
 		for _, store := range stores {
-			if v, err := store.Check(ctx, s.ownerOf(store.Subject(), nil).Audit); err != nil {
+			switch v, err := store.Check(ctx, s.ownerOf(store.Subject(), nil).Audit); {
+			case refusal.ReasonOf(err) == refusal.ReadOnly:
+				// Halfway through an offline migration, its rows keep no owner's invariants.
+			case err != nil:
 				return err
-			} else if len(v.Faults) > 0 {
+			case len(v.Faults) > 0:
 				return fmt.Errorf(`%w: in %s, %s; run "fedrelay store check" on the relay that wrote it, or use another`,
 					backup.ErrMalformed, store.Subject(), v.Faults[0])
 			}
