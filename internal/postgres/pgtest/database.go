@@ -6,8 +6,10 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -63,7 +65,13 @@ func (d *Database) Open(t testing.TB, role string) *postgres.DB {
 // Connect returns a connection such as an application has, until the test ends.
 func (d *Database) Connect(t testing.TB, role string) *pgx.Conn {
 	t.Helper()
-	conn, err := pgx.Connect(context.Background(), d.URL(role)+"?default_query_exec_mode=exec")
+	url := d.URL(role) + "?default_query_exec_mode=exec"
+	conn, err := pgx.Connect(context.Background(), url)
+	// After a restart or a restore, PgBouncer repeats the last failed login for a moment.
+	for start := time.Now(); err != nil && strings.Contains(err.Error(), "server_login_retry") && time.Since(start) < time.Minute; {
+		time.Sleep(10 * time.Millisecond)
+		conn, err = pgx.Connect(context.Background(), url)
+	}
 	must(t, err)
 	t.Cleanup(func() { _ = conn.Close(context.Background()) })
 	return conn
