@@ -16,6 +16,7 @@ import (
 	"github.com/rogpeppe/go-internal/testscript"
 
 	"github.com/fedrelay/fedrelay/internal/cli"
+	"github.com/fedrelay/fedrelay/internal/postgres/pgtest"
 )
 
 // servers are one script's relays, by name.
@@ -30,6 +31,7 @@ type servers map[string]*server
 //	hangup NAME               SIGHUP
 //	cut PATTERN               take the second half off each file that matches
 //	covers DIR                each file there must be at or under a path in the last output
+//	database [kill|start]     start PostgreSQL, with $owner_url, $relay_url and $app_url; crash it; restart it
 //	exits STATUS COMMAND...   run a command, which must exit with STATUS
 //	until REGEXP COMMAND...   repeat a command until its output or errors match
 //	capture NAME REGEXP       set $NAME to the first group that matches in the last output
@@ -38,6 +40,7 @@ func TestScripts(t *testing.T) {
 		Dir: "testdata",
 		Setup: func(env *testscript.Env) error {
 			env.Values["servers"] = servers{}
+			env.Values["t"], env.Values["database"] = env.T(), new(pgtest.Database)
 			env.Setenv("GORACE", os.Getenv("GORACE"))
 			return nil
 		},
@@ -52,10 +55,11 @@ func TestScripts(t *testing.T) {
 			"hangup": func(ts *testscript.TestScript, _ bool, args []string) {
 				ts.Check(serversOf(ts)[args[0]].process.Process.Signal(syscall.SIGHUP))
 			},
-			"covers": covers,
-			"cut":    cut,
-			"exits":  exits,
-			"until":  until,
+			"covers":   covers,
+			"cut":      cut,
+			"database": database,
+			"exits":    exits,
+			"until":    until,
 			"capture": func(ts *testscript.TestScript, _ bool, args []string) {
 				match := regexp.MustCompile(args[1]).FindStringSubmatch(ts.ReadFile("stdout"))
 				if match == nil {

@@ -1,0 +1,21 @@
+package postgres
+
+import (
+	"context"
+
+	"github.com/jackc/pgx/v5"
+)
+
+// TryOnLoopback connects as the pool would, with every name resolving to this machine.
+func (o Options) TryOnLoopback(ctx context.Context) error {
+	c := new(pgx.ConnConfig)
+	if err := o.refresh(ctx, c); err != nil {
+		return err
+	}
+	c.LookupFunc = func(context.Context, string) ([]string, error) { return []string{"127.0.0.1"}, nil }
+	conn, err := pgx.ConnectConfig(ctx, c)
+	if err != nil {
+		return normalize(err)
+	}
+	return conn.Close(ctx)
+}
