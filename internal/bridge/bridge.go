@@ -115,6 +115,9 @@ func Start(c Config) (*Bridge, error) {
 	ctx, stop := context.WithCancel(context.Background())
 	b.stop = stop
 	parts := b.parts()
+	for _, p := range parts {
+		b.health.behind(p.name, 0)
+	}
 	b.done.Go(func() {
 		b.keep(ctx, part{database, func(ctx context.Context) error { return b.serve(ctx, parts) }})
 	})
