@@ -15,7 +15,10 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"google.golang.org/protobuf/types/known/durationpb"
 
+	"github.com/fedrelay/fedrelay/internal/bridge"
+	"github.com/fedrelay/fedrelay/internal/keys"
 	"github.com/fedrelay/fedrelay/internal/kv"
+	"github.com/fedrelay/fedrelay/internal/kv/localstore"
 	"github.com/fedrelay/fedrelay/internal/kv/peerstore"
 	"github.com/fedrelay/fedrelay/internal/migrate"
 	"github.com/fedrelay/fedrelay/internal/node"
@@ -138,6 +141,13 @@ func liveForFixture(w *World) *Relay {
 	a.send(d, "outbox", "lost")
 	a.Stop()
 	a.dropRow("data/peers/d.example", kv.Key("ob", 1))
+	// A batch of an outbox in PostgreSQL was cut short.
+	a.inStore(w, "local", localstore.Schema, func(s *kv.Store) {
+		ring, err := keys.LoadRing(a.Host(), Dir+"/keys/master.key", Dir+"/keys/keyring")
+		w.must(err)
+		doubts := map[bridge.Lane]bridge.Doubt{{Tenant: "shop", Destination: "peers/b.example"}: {Through: 7, Since: a.Host().Now()}}
+		w.must(localstore.New(s, ring).SaveProgress(bridge.Progress{Batches: 3, Newest: a.Host().Now(), Doubts: doubts}))
+	})
 	// Until a release has a migration, only a later one that was tried leaves a journal.
 	a.Options.Migrations = kv.Migrations{{Of: peerstore.Schema, Migration: migrate.Migration[*kv.Tx]{
 		Needs: migrate.Needs{Schema: node.Speaks().StoreSchema + 1, Release: "v999"}, Name: "never released", Reversible: true, Online: true,
