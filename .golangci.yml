@@ -41,6 +41,7 @@ linters:
         - (*github.com/cockroachdb/pebble/v2.Batch).Close
         - (*github.com/cockroachdb/pebble/v2.Snapshot).Close
         - (*github.com/cockroachdb/pebble/v2/sstable.Reader).Close
+        - (*github.com/jackc/pgx/v5.Conn).Close
         - (net.Conn).Close
         - (net.Listener).Close
         - (net.PacketConn).Close
@@ -62,7 +63,7 @@ linters:
   exclusions:
     generated: strict
     rules:
-      - path: _test\.go
+      - path: _test\.go|^internal/postgres/pgtest/
         linters: [gosec]
 
 formatters:

@@ -212,13 +212,3 @@ func (b *Bridge) as(ctx context.Context, name string) (context.Context, error) {
 	}
 	return tenant.With(ctx, caller), nil
 }
-
-// tenants lists those that have a role in the database. The default one is "".
-func (b *Bridge) tenants(ctx context.Context) (names []string, err error) {
-	err = b.db.Tx(ctx, "tenants", func(ctx context.Context, tx pgx.Tx) error {
-		rows, _ := tx.Query(ctx, "SELECT DISTINCT tenant FROM fedrelay.roles WHERE kind = 'app' ORDER BY tenant")
-		names, err = pgx.CollectRows(rows, pgx.RowTo[string])
-		return err
-	})
-	return names, err
-}

@@ -23,7 +23,7 @@ const (
 		ON CONFLICT (collection) DO UPDATE SET cursor = mirrors.cursor
 		RETURNING cursor, pass, sweeping`
 
-	lastPass = `SELECT coalesce((SELECT pass FROM fedrelay.records WHERE collection = $1 ORDER BY pass DESC LIMIT 1), 0)`
+	lastPass = `SELECT coalesce((SELECT pass FROM fedrelay.records WHERE collection = $1 ORDER BY pass DESC LIMIT 1), 0)` //nolint:gosec // It is no password.
 
 	// With "=", a collection that is too new for the statistics would be scanned.
 	deleteRecords = `DELETE FROM fedrelay.records WHERE key_id = ANY ($2) AND collection IS NOT DISTINCT FROM $1`

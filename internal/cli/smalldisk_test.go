@@ -113,14 +113,17 @@ func TestARealDiskFillsAndDrains(t *testing.T) {
 
 	backlog()
 	fillUp(t, other)
-	refused(send("more"))
+	backlog()
 	must(t, a.stop(syscall.SIGKILL))
 	fillUp(t, other)
 	must(t, a.start())
-	refused(send("more"))
-	if status := a.run(t, "", "status"); !strings.Contains(status, "storage.min_free") {
-		t.Errorf("status does not name the cause:\n%s", status)
-	}
+	// Starting and compacting remove old logs, which may rightly make room for a while.
+	must(t, eventually(func() error {
+		if backlog(); !strings.Contains(a.run(t, "", "status"), "storage.min_free") {
+			return errors.New("status does not name the cause")
+		}
+		return nil
+	}))
 	drain()
 
 	// With no reserve it cannot start. It says so, and loses nothing by trying.

@@ -43,7 +43,7 @@ func readPassword(path string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	defer f.Close()
+	defer func() { _ = f.Close() }()
 	text, err := io.ReadAll(io.LimitReader(f, maxPassword+1))
 	if len(text) > maxPassword {
 		return "", fmt.Errorf("%s is too large for a password", path)

@@ -104,14 +104,20 @@ func (s Schema) Lock(ctx context.Context, tx pgx.Tx) error {
 		return err
 	}
 	var role, owner string
-	var may bool
+	var may, super bool
 	err := tx.QueryRow(ctx, `
 		SELECT current_user, coalesce(pg_get_userbyid(nspowner), ''),
-		       coalesce(pg_has_role(nspowner, 'USAGE'), has_database_privilege(current_database(), 'CREATE'))
-		FROM (VALUES (1)) AS one LEFT JOIN pg_namespace ON nspname = $1`, s.Name).Scan(&role, &owner, &may)
+		       coalesce(pg_has_role(nspowner, 'USAGE'), has_database_privilege(current_database(), 'CREATE')),
+		       (SELECT rolsuper FROM pg_roles WHERE rolname = current_user)
+		FROM (VALUES (1)) AS one LEFT JOIN pg_namespace ON nspname = $1`, s.Name).Scan(&role, &owner, &may, &super)
 	switch {
 	case err != nil:
 		return err
+	case super && owner == "":
+		return &Error{
+			Kind: Misconfigured, Cause: fmt.Sprintf("the superuser %q would own the schema %s, and row-level security binds no superuser", role, s.Name),
+			Fix: fmt.Sprintf("connect as an ordinary role that owns the database, or first run: CREATE SCHEMA %s AUTHORIZATION OWNER_ROLE", s.Name),
+		}
 	case !may && owner == "":
 		return &Error{Kind: Misconfigured, Cause: fmt.Sprintf("the role %q may not create the schema %s", role, s.Name), Fix: "connect as the database's owner"}
 	case !may:

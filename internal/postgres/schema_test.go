@@ -33,6 +33,7 @@ func TestMigrationsApplyOnceAndUnknownSchemasAreRefused(t *testing.T) {
 		}
 		fails(t, check(release(first)), "has not been set up")
 		fails(t, apply(release(first), d.Open(t, d.App)), "may not create")
+		fails(t, apply(release(first), d.Open(t, pgtest.Superuser)), "binds no superuser")
 
 		fails(t, apply(release(first, second+"SELECT 1/0"), db), "22012")
 		fails(t, check(release(first, second)), "is at version 1")

@@ -39,6 +39,7 @@ const (
 	fixtureKey       = "master.key"
 )
 
+// fixture is the directory of one.
 type fixture string
 
 func allFixtures(t testing.TB) (all []fixture) {
@@ -47,13 +48,13 @@ func allFixtures(t testing.TB) (all []fixture) {
 		t.Fatalf("there is no fixture: %v", err)
 	}
 	for _, entry := range entries {
-		all = append(all, fixture(entry.Name()))
+		all = append(all, fixture(filepath.Join(fixtures, entry.Name())))
 	}
 	return all
 }
 
 func (f fixture) read(t testing.TB, name string) []byte {
-	data, err := os.ReadFile(filepath.Join(fixtures, string(f), name))
+	data, err := os.ReadFile(filepath.Join(string(f), name))
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -62,7 +63,7 @@ func (f fixture) read(t testing.TB, name string) []byte {
 
 // items returns the contents of the fixture's backup or export.
 func (f fixture) items(t testing.TB, name string) (header backup.Header, master keys.Key, items []backup.Item) {
-	master, err := keys.LoadMaster(host.System(), filepath.Join(fixtures, string(f), fixtureKey))
+	master, err := keys.LoadMaster(host.System(), filepath.Join(string(f), fixtureKey))
 	r, readErr := backup.NewReader(bytes.NewReader(f.read(t, name)))
 	if err = errors.Join(err, readErr); err == nil {
 		err = r.Unlock(master)
@@ -108,20 +109,24 @@ func (f fixture) load(a *Relay, name string) {
 // Later releases must keep this passing, with every fixture as it was released.
 func TestEveryFixtureStillOpens(t *testing.T) {
 	for _, f := range allFixtures(t) {
-		for name, open := range map[string]func(*Relay){
-			fixtureDirectory: f.unzip,
-			fixtureBackup:    func(a *Relay) { f.load(a, fixtureBackup) },
-			fixtureExport:    func(a *Relay) { f.load(a, fixtureExport) },
-		} {
-			t.Run(string(f)+"/"+name, func(t *testing.T) {
-				Run(t, func(w *World) {
-					a := f.machine(w)
-					open(a)
-					a.Start()
-					readFixture(w, a)
-				})
+		t.Run(filepath.Base(string(f)), f.opens)
+	}
+}
+
+func (f fixture) opens(t *testing.T) {
+	for name, open := range map[string]func(*Relay){
+		fixtureDirectory: f.unzip,
+		fixtureBackup:    func(a *Relay) { f.load(a, fixtureBackup) },
+		fixtureExport:    func(a *Relay) { f.load(a, fixtureExport) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			Run(t, func(w *World) {
+				a := f.machine(w)
+				open(a)
+				a.Start()
+				readFixture(w, a)
 			})
-		}
+		})
 	}
 }
 

@@ -28,9 +28,11 @@ import (
 
 var fixtureName = flag.String("fixture", "", "write testdata/fixtures/NAME; never one that has been released")
 
+// TestWriteFixture keeps what it writes only if -fixture names it.
 func TestWriteFixture(t *testing.T) {
-	if *fixtureName == "" {
-		t.Skip("name one with -fixture")
+	dir := t.TempDir()
+	if *fixtureName != "" {
+		dir = filepath.Join(fixtures, *fixtureName)
 	}
 	Run(t, func(w *World) {
 		a := liveForFixture(w)
@@ -56,12 +58,12 @@ func TestWriteFixture(t *testing.T) {
 		w.must(archive.Close())
 		files[fixtureDirectory] = directory.Bytes()
 
-		dir := filepath.Join(fixtures, *fixtureName)
 		w.must(os.MkdirAll(dir, 0o750))
 		for name, data := range files {
 			w.must(os.WriteFile(filepath.Join(dir, name), data, 0o600))
 		}
 	})
+	fixture(dir).opens(t)
 }
 
 func (r *Relay) export() []byte {

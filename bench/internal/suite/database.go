@@ -97,7 +97,7 @@ func (p *outboxPair) setUp(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return os.WriteFile(path, fmt.Appendf(settings, "\n[postgres]\nurl = %q\n", p.server.URL(relayRole)), 0o600)
+	return os.WriteFile(path, fmt.Appendf(settings, "\n[postgres]\nurl = %q\n", p.server.URL(relayRole)), 0o600) //nolint:gosec // The path is in the run's own directory.
 }
 
 // Send commits one message as an application does. It copies a larger batch

@@ -123,7 +123,7 @@ func start(t testing.TB, cmd *exec.Cmd, url string) *process {
 	t.Helper()
 	log, err := os.Create(filepath.Join(cmd.Dir, "log"))
 	must(t, err)
-	defer log.Close()
+	defer func() { _ = log.Close() }()
 	cmd.Stdout, cmd.Stderr = log, log
 	must(t, cmd.Start())
 	p := &process{cmd, make(chan struct{})}
@@ -169,7 +169,7 @@ func Program(t testing.TB, name string) string {
 // scratch is not the test's own directory, which another user cannot enter.
 func scratch(t testing.TB) string {
 	t.Helper()
-	dir, err := os.MkdirTemp("", "pgtest")
+	dir, err := os.MkdirTemp("", "pgtest") //nolint:usetesting // See above.
 	must(t, err)
 	give(t, dir)
 	return dir
