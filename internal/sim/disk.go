@@ -8,6 +8,7 @@ import (
 	"os"
 	"runtime"
 	"strings"
+	"sync/atomic"
 	"sync"
 	"time"
 
@@ -141,8 +142,9 @@ type file struct {
 	path   string
 	offset int64
 	// failed is set by a sync that failed. As on Linux, a second try then
-	// reports success, and makes nothing durable.
-	failed bool
+	// reports success, and makes nothing durable. Pebble syncs one directory from
+	// several goroutines.
+	failed atomic.Bool
 }
 
 func (f *file) Write(b []byte) (int, error) {
@@ -185,12 +187,14 @@ func (f *file) Sync() error {
 		time.Sleep(delay)
 	}
 	err := f.disk.write("sync", f.path, func(on *vfs.MemFS) error {
-		if f.failed || on != f.on {
+		if f.failed.Load() || on != f.on {
 			return nil
 		}
 		return f.File.Sync()
 	})
-	f.failed = f.failed || err != nil
+	if err != nil {
+		f.failed.Store(true)
+	}
 	return err
 }
 
