@@ -164,10 +164,16 @@ func (l *idLog) take(tx *txn, number uint64, from, to int) (entries []byte) {
 func (l *idLog) forget(tx *txn, number uint64, b *idBlock) {
 	l.cached = idHit{}
 	tx.DeleteSized(kv.Key(l.table, number), len(b.entries))
-	if l.index != nil {
-		for i := range b.len() {
-			l.index.remove(b.entry(i).id, number)
-		}
+	if l.index == nil {
+		return
+	}
+	entries := make([]idEntry, b.len())
+	for i := range entries {
+		entries[i] = b.entry(i)
+	}
+	l.index.prefetch(entries)
+	for _, e := range entries {
+		l.index.remove(e.id, number)
 	}
 }
 
