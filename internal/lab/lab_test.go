@@ -119,3 +119,35 @@ func TestLinkDelaysAndLoses(t *testing.T) {
 		t.Errorf("the round trip took %v, and the link counted %d bytes", took, link.Bytes())
 	}
 }
+
+func TestLinksOfOneSeedLoseAlike(t *testing.T) {
+	const sent = 64
+	survivors := func(seed uint64) (numbers []byte) {
+		l := newLab(t)
+		a, err := l.Socket()
+		check(t, err)
+		b, err := l.Socket()
+		check(t, err)
+		link, err := l.NewLink(lab.AddressOf(a), lab.AddressOf(b), lab.Conditions{Loss: 0.5, Seed: seed})
+		check(t, err)
+		for n := range byte(sent) {
+			_, err := a.WriteToUDPAddrPort([]byte{n}, link.B)
+			check(t, err)
+		}
+		for link.Bytes() < sent {
+			time.Sleep(time.Millisecond)
+		}
+		link.Set(lab.Conditions{})
+		_, err = a.WriteToUDPAddrPort([]byte{sent}, link.B)
+		check(t, errors.Join(err, b.SetReadDeadline(time.Now().Add(time.Minute))))
+		for buffer := make([]byte, 1); ; numbers = append(numbers, buffer[0]) {
+			_, err := b.Read(buffer)
+			if check(t, err); buffer[0] == sent {
+				return numbers
+			}
+		}
+	}
+	if first, again, other := survivors(1), survivors(1), survivors(2); !bytes.Equal(first, again) || bytes.Equal(first, other) {
+		t.Errorf("one seed let through %v and then %v, and another %v", first, again, other)
+	}
+}

@@ -26,6 +26,9 @@ type Conditions struct {
 	Delay time.Duration
 	// Loss is the chance of being dropped; 1 cuts the link.
 	Loss float64
+	// Seed makes links that are created with the same one drop the same datagrams,
+	// counted from their first. Zero leaves that to chance.
+	Seed uint64
 	// BytesPerSecond, if set, makes datagrams queue, and drops them past maxQueueing.
 	BytesPerSecond int
 }
@@ -59,13 +62,14 @@ func (l *Lab) NewLink(a, b netip.AddrPort, c Conditions) (*Link, error) {
 	}
 	link := &Link{A: AddressOf(asA), B: AddressOf(asB)}
 	link.Set(c)
-	carry := func(in, out *net.UDPConn, to netip.AddrPort) {
+	carry := func(direction uint64, in, out *net.UDPConn, to netip.AddrPort) {
+		dice := rand.New(rand.NewPCG(cmp.Or(c.Seed, rand.Uint64()), direction)) //nolint:gosec // No secret.
 		inFlight := make(chan train, maxTrainsInFlight)
-		carriers.Go(func() { link.receive(in, inFlight) })
+		carriers.Go(func() { link.receive(in, dice, inFlight) })
 		carriers.Go(func() { deliver(inFlight, out, to) })
 	}
-	carry(asB, asA, b)
-	carry(asA, asB, a)
+	carry(0, asB, asA, b)
+	carry(1, asA, asB, a)
 	return link, nil
 }
 
@@ -87,7 +91,7 @@ func (l *Link) CutAt(bytes int64) { l.cutAt.Store(bytes) }
 // Bytes returns the UDP payload that both ends have sent, lost or not.
 func (l *Link) Bytes() int64 { return l.bytes.Load() }
 
-func (l *Link) receive(socket *net.UDPConn, inFlight chan<- train) {
+func (l *Link) receive(socket *net.UDPConn, dice *rand.Rand, inFlight chan<- train) {
 	defer close(inFlight)
 	buffer, control := make([]byte, 1<<16), make([]byte, 64)
 	var freeAt time.Time // when all that has queued will have left
@@ -108,7 +112,7 @@ func (l *Link) receive(socket *net.UDPConn, inFlight chan<- train) {
 			freeAt = now
 		}
 		for datagram := range slices.Chunk(buffer[:n], size) {
-			if rand.Float64() < c.Loss || freeAt.Sub(now) > maxQueueing { //nolint:gosec // No secret.
+			if dice.Float64() < c.Loss || freeAt.Sub(now) > maxQueueing {
 				continue
 			}
 			if kept = append(kept, datagram...); c.BytesPerSecond > 0 {

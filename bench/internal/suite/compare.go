@@ -2,7 +2,6 @@ package suite
 
 import (
 	"context"
-	"time"
 
 	"github.com/fedrelay/fedrelay/bench/internal/load"
 	"github.com/fedrelay/fedrelay/bench/internal/report"
@@ -71,49 +70,6 @@ func (r *run) meter(ctx context.Context, p load.Pair, servers []*lab.Process, w 
 	// Each server has to write each payload once.
 	r.recordUsage(amplification, float64(after.Written-before.Written)/(messages*float64(2*w.Size)))
 	return flow, nil
-}
-
-// farLink holds fedrelay against a bare QUIC stream on the same link.
-func farLink(name, title string, c lab.Conditions) scenario {
-	// Small batches let a run end on time on a link that carries 1 MB a second.
-	w := load.Workload{Size: 4096, Batch: 100, Duration: 5 * time.Second}
-	if c.Loss == 0 {
-		w.WindowBytes = 32 << 20
-	}
-	// Slow start ends at the first loss, which is luck, so both are timed after it.
-	measure := func(ctx context.Context, r *run, p load.Pair, servers []*lab.Process) error {
-		ramp := w
-		ramp.Duration = r.duration(w.Duration)
-		if err := load.NewFlow(ramp).Run(ctx, p); err != nil {
-			return err
-		}
-		_, err := r.meter(ctx, p, servers, w)
-		return err
-	}
-	relays := func(ctx context.Context, r *run) error {
-		f, err := r.newFederation(&c)
-		if err != nil {
-			return err
-		}
-		if err := f.start(ctx); err != nil {
-			return err
-		}
-		return measure(ctx, r, f.messages(), f.processes())
-	}
-	bare := func(ctx context.Context, r *run) error {
-		p, err := newBarePair(ctx, r.lab, &c, w.Size)
-		if err != nil {
-			return err
-		}
-		return measure(ctx, r, p, nil)
-	}
-	return scenario{
-		name: name, title: title, trials: always(trial{fedrelay, relays}, trial{bareStream, bare}),
-		goals: []report.Goal{
-			atLeast(report.Must, fedrelay, throughput, 0.8, bareStream),
-			atLeast(report.Aim, fedrelay, throughput, 1, bareStream),
-		},
-	}
 }
 
 // cost runs bulk through a link even if the flags ask for none, to count its bytes.

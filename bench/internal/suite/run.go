@@ -37,6 +37,14 @@ func (r *run) duration(full time.Duration) time.Duration {
 	return time.Duration(float64(full) * r.scale)
 }
 
+// scaled returns a workload with its count or duration at the suite's scale.
+func (r *run) scaled(w load.Workload) load.Workload {
+	if w.Duration = r.duration(w.Duration); w.Count > 0 {
+		w.Count = r.count(w.Count)
+	}
+	return w
+}
+
 func (r *run) record(metric report.Metric, value float64) {
 	r.result.Add(report.Key{Subject: r.subject, Metric: metric}, value)
 }
@@ -58,7 +66,7 @@ func warmUp(ctx context.Context, p load.Pair, size int) error {
 
 // stream runs a timed workload through a pair, and records its speed.
 func (r *run) stream(ctx context.Context, p load.Pair, w load.Workload) (*load.Flow, error) {
-	w.Duration = r.duration(w.Duration)
+	w = r.scaled(w)
 	var flow *load.Flow
 	err := r.profiled(ctx, p, "stream", func() error {
 		flow = load.NewFlow(w)

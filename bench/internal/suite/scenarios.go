@@ -7,7 +7,6 @@ import (
 
 	"github.com/fedrelay/fedrelay/bench/internal/load"
 	"github.com/fedrelay/fedrelay/bench/internal/report"
-	"github.com/fedrelay/fedrelay/internal/lab"
 )
 
 // scenario is some trials that take turns, and the goals for their figures.
@@ -90,8 +89,8 @@ func scenarios() []scenario {
 			atMost(must, fedrelay, latencyP99, 1, NATSAlways), atMost(aim, fedrelay, latencyP99, 0.5, NATSAlways)),
 		comparison("records", "Replicated puts of 256 B, 100 to a call", puts(),
 			atLeast(must, fedrelay, throughput, 5, NATSAlways), atLeast(aim, fedrelay, throughput, 1, NATSDefault)),
-		farLink("far", "4 KiB over a round trip of 100 ms", lab.Conditions{Delay: 50 * time.Millisecond}),
-		farLink("far-lossy", "4 KiB over a round trip of 100 ms, at 0.1% loss", lab.Conditions{Delay: 50 * time.Millisecond, Loss: 0.001}),
+		far(),
+		farLossy(),
 		{
 			name: "dead-peers", title: "Nine peers in ten dead, with backlogs",
 			trials: always(trial{amongDead, besideDeadPeers(9)}, trial{alone, besideDeadPeers(0)}),
