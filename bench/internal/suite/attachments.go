@@ -35,7 +35,7 @@ func attachmentScenarios() []scenario {
 		oneAttachment("attachment", "An attachment of 1 GiB", 1<<30, nil),
 		oneAttachment("attachment-far", "An attachment of 256 MiB, over a round trip of 100 ms", 256<<20, &lab.Conditions{Delay: 50 * time.Millisecond}),
 		{
-			name: "attachment-slow", title: "20 messages a second beside an attachment, at 10 Mbit/s over a round trip of 40 ms",
+			name: "attachment-slow", title: "Messages beside an attachment, on a link of 10 Mbit/s",
 			trials: always(trial{besideOne, onSlowLink(true)}, trial{withoutOne, onSlowLink(false)}),
 			goals:  limits(besideOne, latencyP99, 200, 100),
 		},
